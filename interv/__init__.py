@@ -1,0 +1,71 @@
+"""Trace what demonstrations do inside a model, and replace them with an edit to its activations.
+
+Names are imported when first used, so that the command starts without loading torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+_EXPORTS = {
+    "errors": ["IntervError"],
+    "hooks.sites": ["Site"],
+    "hooks.anatomy": ["sites"],
+    "hooks.record": ["Recording", "record"],
+    "hooks.intervene": ["intervene"],
+    "tasks.example": ["Example"],
+    "tasks.format": ["PromptFormat"],
+    "tasks.scenes": ["scenes"],
+    "tasks.splits": ["Splits", "split"],
+    "tasks.task": ["Task"],
+    "interventions.base": ["Intervention"],
+    "interventions.static": ["Static"],
+    "interventions.conditional": ["Conditional"],
+    "interventions.loading": ["load"],
+    "engine.loading": ["load_model"],
+    "engine.trace": ["Traces", "trace"],
+    "engine.sweep": ["Sweep", "sweep"],
+    "engine.predict": ["predict", "prepare"],
+    "report.report": ["Report", "diagnose"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = list(_MODULES)
+
+if TYPE_CHECKING:
+    from interv.engine.loading import load_model as load_model
+    from interv.engine.predict import predict as predict
+    from interv.engine.predict import prepare as prepare
+    from interv.engine.sweep import Sweep as Sweep
+    from interv.engine.sweep import sweep as sweep
+    from interv.engine.trace import Traces as Traces
+    from interv.engine.trace import trace as trace
+    from interv.errors import IntervError as IntervError
+    from interv.hooks.anatomy import sites as sites
+    from interv.hooks.intervene import intervene as intervene
+    from interv.hooks.record import Recording as Recording
+    from interv.hooks.record import record as record
+    from interv.hooks.sites import Site as Site
+    from interv.interventions.base import Intervention as Intervention
+    from interv.interventions.conditional import Conditional as Conditional
+    from interv.interventions.loading import load as load
+    from interv.interventions.static import Static as Static
+    from interv.report.report import Report as Report
+    from interv.report.report import diagnose as diagnose
+    from interv.tasks.example import Example as Example
+    from interv.tasks.format import PromptFormat as PromptFormat
+    from interv.tasks.scenes import scenes as scenes
+    from interv.tasks.splits import Splits as Splits
+    from interv.tasks.splits import split as split
+    from interv.tasks.task import Task as Task
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("interv")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'interv' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"interv.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,35 @@
+"""The three things that the library asks of a model, whichever way they are computed."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from jaxtyping import Float
+from torch import Tensor
+
+from interv.hooks.intervene import Edit
+from interv.hooks.sites import Site
+from interv.tasks.prompts import Prompt
+
+Edits = Sequence[Edit | None]  # None is the unedited model
+Answers = Sequence[Sequence[Sequence[int]]]  # by prompt, the token ids of each candidate answer
+Unfinished = Callable[[int, tuple[int, ...]], bool]  # whether a prompt's answer so far should be continued
+Tick = Callable[[float], None]  # told the fraction that is done
+
+
+class Backend(Protocol):
+    def states(
+        self,
+        prompts: Sequence[Prompt],
+        edit: Edit | None,
+        sites: list[Site],
+        sink: Callable[[slice, Site, Tensor], None],
+    ) -> None:
+        """Hand `sink` each site's [prompt, width] activations at the last token, once for each slice of prompts."""
+
+    def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
+        """Each answer's log-probability; minus infinity where a prompt has fewer answers."""
+
+    def generate(
+        self, prompts: Sequence[Prompt], edits: Edits, unfinished: Unfinished, watched: Sequence[int]
+    ) -> tuple[list[list[tuple[int, ...]]], Float[Tensor, "edit prompt"]]:
+        """Greedy tokens by edit and prompt, and the log-probability that each prompt's `watched` token comes first."""

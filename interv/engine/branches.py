@@ -1,0 +1,146 @@
+"""A batch of queries, run once, from which edited continuations branch.
+
+An edit at the last prompt token changes nothing before that token or below its layer. So each (query, edit) pair is
+a lane that recomputes that token alone, from the edited layer if nothing is to follow it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
+from interv.engine.backend import Edits
+from interv.hooks.anatomy import Visitor
+from interv.hooks.blocks import Blocks
+from interv.hooks.intervene import Edit
+from interv.hooks.sites import Site
+from interv.hooks.tokens import select_by_offset
+
+States = dict[Site, Tensor]
+
+
+def can_branch(edit: Edit | None) -> bool:
+    """Whether the edit leaves the prompt alone up to its last token, and has one value for all rows of a batch."""
+    if edit is None:
+        return True
+    late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
+    return late and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
+
+
+def first_layer(edit: Edit | None, depth: int) -> int:
+    return depth - 1 if edit is None else min(site.layer for site in edit.sites)
+
+
+def recorders(sites: Iterable[Site], rows: Tensor, into: States) -> list[tuple[Site, Visitor]]:
+    def keep(site: Site, activation: Tensor) -> None:
+        into[site] = activation[0, rows.to(activation.device)]
+
+    return [(site, partial(keep, site)) for site in sites]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Tokens to run, sorted by query. Each field has one entry a token."""
+
+    query: np.ndarray
+    edit: np.ndarray
+    lane: np.ndarray
+    step: np.ndarray  # 0 for the last prompt token, 1 for the first token of the answer
+    token: np.ndarray
+
+
+class Branches:
+    def __init__(
+        self,
+        blocks: Blocks,
+        prefix: list[Segment],
+        ids: list[np.ndarray],
+        images: list[Tensor],
+        edits: Edits,
+        *,
+        depth: int,
+        record: Iterable[Site] = (),
+    ) -> None:
+        """Run the queries' own tokens, `ids`, through `depth` layers, keeping what lanes for `edits` will need."""
+        self.blocks, self.edits, self.depth = blocks, edits, depth
+        start, counts = sum(len(segment.tree.query) for segment in prefix), np.array([len(row) for row in ids])
+        self.last_position, self.last_token = start + counts - 1, np.array([row[-1] for row in ids])
+        positions = np.concatenate([start + np.arange(count) for count in counts])
+        tree = Tree(np.repeat(np.arange(len(ids)), counts), np.full_like(positions, SHARED), positions, positions)
+        attention = TreeAttention(tree, prefix, window=blocks.window, keep=bool(edits))
+        self.past = [*prefix, attention.segment]
+
+        entries = {Site("resid_pre", first_layer(edit, depth)) for edit in edits}
+        reads = {edit.reads for edit in edits if edit and edit.reads}
+        self.states: States = {}
+        visitors = recorders({*record, *entries, *reads}, torch.from_numpy(counts.cumsum() - 1), self.states)
+        embeddings = blocks.embed(torch.from_numpy(np.concatenate(ids)).long(), images)
+        blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth), visitors=visitors)
+
+    def last_tokens(self, edits: Sequence[int]) -> Lanes:
+        """A one-token lane for every query under each of the edits."""
+        query = np.repeat(np.arange(len(self.last_token)), len(edits))
+        edit = np.tile(edits, len(self.last_token))
+        return Lanes(query, edit, np.arange(len(query)), np.zeros_like(query), self.last_token[query])
+
+    def continued(self, query: np.ndarray, edit: np.ndarray, answers: Sequence[Sequence[int]]) -> Lanes:
+        """A lane for each (query, edit, answer): the last prompt token, then the answer's tokens."""
+        lane = np.repeat(np.arange(len(query)), [1 + len(answer) for answer in answers])
+        step = np.concatenate([np.arange(1 + len(answer)) for answer in answers])
+        tokens = [t for q, answer in zip(query, answers, strict=True) for t in (self.last_token[q], *answer)]
+        return Lanes(query[lane], edit[lane], lane, step, np.array(tokens))
+
+    def run(
+        self,
+        lanes: Lanes,
+        *,
+        history: list[Segment] | None = None,
+        visitors: Sequence[tuple[Site, Visitor]] = (),
+    ) -> Float[Tensor, "token width"]:
+        """The last layer's output. `history` holds these lanes' earlier steps, and this one is appended to it."""
+        fork = self.last_position[lanes.query]
+        tree = Tree(lanes.query, lanes.lane, fork + lanes.step, fork)
+        past = self.past + (history or [])
+        attention = TreeAttention(tree, past, window=self.blocks.window, keep=history is not None)
+        start, hidden = 0, None
+        if history is None and not lanes.step.any():
+            start = min(first_layer(self.edits[index], self.depth) for index in np.unique(lanes.edit))
+            start = min([start, *(site.layer for site, _ in visitors)]) if visitors else start
+            hidden = self.states.get(Site("resid_pre", start))
+            start, hidden = (0, None) if hidden is None else (start, hidden[torch.from_numpy(lanes.query)])
+        embeddings = self.blocks.embed(torch.from_numpy(lanes.token).long())
+        hooks = [*self._editors(lanes), *visitors]
+        positions = torch.from_numpy(tree.position)
+        output = self.blocks.run(
+            embeddings, positions, attention, range(start, self.depth), visitors=hooks, hidden=hidden
+        )
+        if history is not None:
+            history.append(attention.segment)
+        return output
+
+    def _editors(self, lanes: Lanes) -> list[tuple[Site, Visitor]]:
+        changes: Mapping[Site, list[tuple[Edit, Tensor, Tensor]]] = defaultdict(list)
+        for index in np.unique(lanes.edit):
+            if (edit := self.edits[index]) is None:
+                continue
+            selected = torch.from_numpy(lanes.edit == index) & select_by_offset(
+                str(edit.at), torch.from_numpy(lanes.step - 1)
+            )
+            if len(rows := selected.nonzero()[:, 0]):
+                state = self.states[edit.reads][torch.from_numpy(lanes.query)[rows]] if edit.reads else None
+                for site, value in edit.values(state).items():
+                    changes[site].append((edit, rows, value))
+
+        def write(site: Site, activation: Tensor) -> Tensor:
+            edited = activation[0].clone()
+            for edit, rows, value in changes[site]:
+                edited[rows] = edit.combine(edited[rows], value)
+            return edited[None]
+
+        return [(site, partial(write, site)) for site in changes]

@@ -1,0 +1,172 @@
+"""One model with one prompt format: checks a request, and sends each edit to the fastest backend that can run it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from interv.engine.backend import Answers, Backend, Edits, Tick
+from interv.engine.batching import Budget
+from interv.engine.branches import can_branch
+from interv.engine.packed import Packed
+from interv.engine.plain import Plain
+from interv.errors import IntervError
+from interv.hooks.anatomy import Anatomy
+from interv.hooks.blocks import Blocks, borrowed
+from interv.hooks.intervene import Edit, check_edit
+from interv.hooks.sites import Site
+from interv.tasks.example import Example
+from interv.tasks.metrics import Metric
+from interv.tasks.prompts import Prompt, Prompter
+
+
+@dataclass(frozen=True)
+class Graded:
+    correct: Bool[Tensor, "edit query"]  # on the whole answer
+    logprob: Float[Tensor, "edit query"]  # of the gold answer's first token or, with options, of the gold option
+
+
+class Engine:
+    """It keeps image features for as long as it lives, so make a new one after changing the model's weights."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        prompter: Prompter,
+        *,
+        fast: bool = True,
+        batch_tokens: int | None = None,
+        tick: Tick = lambda _: None,
+    ) -> None:
+        self.anatomy, self.prompter = Anatomy(model), prompter
+        default = 1024 if self.anatomy.device.type == "cpu" else 8192
+        budget = Budget(default if batch_tokens is None else batch_tokens)
+        self._plain = Plain(self.anatomy, prompter, budget, tick)
+        packs = fast and Blocks.supports(self.anatomy)
+        self._packed = Packed(Blocks(self.anatomy), prompter, budget, tick) if packs else None
+        self._gold: dict[tuple[str, bool, str, bool], list[int]] = {}
+
+    def accumulate(
+        self, prompts: Sequence[Prompt], into: dict[Site, Tensor], *, weight: float = 1, edit: Edit | None = None
+    ) -> None:
+        """Add `weight` times each site's last-token activations to its [prompt, width] tensor."""
+
+        def sink(part: slice, site: Site, states: Tensor) -> None:
+            into[site][part].add_(states.cpu(), alpha=weight)
+
+        with self._backends([edit]) as routes:
+            routes[0][0].states(prompts, edit, list(into), sink)
+
+    def zeros(self, count: int, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        dtype = torch.promote_types(self.anatomy.model.dtype, torch.float32)
+        return {site: torch.zeros(count, self.anatomy.width(site), dtype=dtype, device="cpu") for site in sites}
+
+    def states(self, prompts: Sequence[Prompt], sites: Sequence[Site], edit: Edit | None = None) -> dict[Site, Tensor]:
+        states = self.zeros(len(prompts), sites)
+        self.accumulate(prompts, states, edit=edit)
+        return states
+
+    def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
+        self._require_head()
+        scores = torch.empty(len(edits), len(prompts), max(map(len, answers)))
+        with self._backends(edits) as routes:
+            for backend, indices in routes:
+                scores[indices] = backend.score(prompts, [edits[index] for index in indices], answers)
+        return scores
+
+    def answer(self, prompts: Sequence[Prompt], edits: Edits) -> list[list[str]]:
+        """By edit and prompt: the greedy answer, or the likeliest option where there are options."""
+        if self._has_options(prompts):
+            return self._choose(prompts, edits)[0]
+        return self._generate(prompts, edits, lambda *_: True, [0] * len(prompts))[0]
+
+    def grade(self, prompts: Sequence[Prompt], edits: Edits, metric: Metric) -> Graded:
+        """As `answer` would be marked, but an answer is abandoned at the token that makes it wrong."""
+        queries, stop = [prompt.query for prompt in prompts], self.prompter.format.stop
+        if self._has_options(prompts):
+            texts, scores = self._choose(prompts, edits)
+            gold = torch.tensor([self._options(query).index(query.output) for query in queries])
+            logprob = scores.log_softmax(dim=2)[:, torch.arange(len(queries)), gold]
+        else:
+            firsts = [self.answer_ids(query, query.output)[0] for query in queries]
+            texts, logprob = self._generate(
+                prompts, edits, lambda q, text: metric.reachable(text, queries[q], stop), firsts
+            )
+        return Graded(torch.tensor([list(map(metric.correct, row, queries)) for row in texts]), logprob)
+
+    def answer_ids(self, query: Example, answer: str, *, ended: bool = False) -> list[int]:
+        key = query.input, query.image is None, answer, ended
+        if key not in self._gold:
+            self._gold[key] = self.prompter.answer_ids(query, answer, ended=ended)
+        return self._gold[key]
+
+    def _options(self, query: Example) -> tuple[str, ...]:
+        return query.options or self.prompter.format.options
+
+    def _has_options(self, prompts: Sequence[Prompt]) -> bool:
+        without = [prompt.query for prompt in prompts if not self._options(prompt.query)]
+        if 0 < len(without) < len(prompts):
+            raise IntervError(f"{without[0].where} lists no options, and other examples do. Give them to all or none.")
+        return not without
+
+    def _choose(self, prompts: Sequence[Prompt], edits: Edits) -> tuple[list[list[str]], Tensor]:
+        options, answers = [self._options(prompt.query) for prompt in prompts], []
+        for prompt, texts in zip(prompts, options, strict=True):
+            ids = [self.answer_ids(prompt.query, text) for text in texts]
+            # An option that begins another is always the likelier of the two, unless its end is scored as well.
+            if any(short == long[: len(short)] for short in ids for long in ids if len(short) < len(long)):
+                ids = [self.answer_ids(prompt.query, text, ended=True) for text in texts]
+            self.prompter.check_length(prompt, room=max(map(len, ids)))
+            answers.append(ids)
+        scores = self.score(prompts, edits, answers)
+        return [[texts[i] for texts, i in zip(options, row, strict=True)] for row in scores.argmax(2).tolist()], scores
+
+    def _generate(
+        self, prompts: Sequence[Prompt], edits: Edits, wanted: Callable[[int, str], bool], watched: list[int]
+    ) -> tuple[list[list[str]], Tensor]:
+        self._require_head()
+        prompter, stop, decode = self.prompter, self.prompter.format.stop, cache(self.prompter.decode)
+        ends: Any = self.anatomy.model.generation_config.eos_token_id
+        ends = {*(ends if isinstance(ends, list) else [ends]), *prompter.end_ids}
+
+        def unfinished(query: int, ids: tuple[int, ...]) -> bool:
+            limit = min(prompter.format.max_new_tokens, prompter.window - len(prompts[query].ids) + 1)
+            if ids[-1] in ends or len(ids) >= limit:
+                return False
+            return not (stop and stop in decode(ids)) and wanted(query, decode(ids))
+
+        def text(ids: tuple[int, ...]) -> str:
+            whole = decode(ids[:-1] if ids[-1] in ends else ids)
+            return (whole.partition(stop)[0] if stop else whole).strip()
+
+        texts: list[list[str]] = [[] for _ in edits]
+        logprobs = torch.empty(len(edits), len(prompts))
+        with self._backends(edits) as routes:
+            for backend, indices in routes:
+                answers, logprobs[indices] = backend.generate(prompts, [edits[i] for i in indices], unfinished, watched)
+                for index, row in zip(indices, answers, strict=True):
+                    texts[index] = list(map(text, row))
+        return texts, logprobs
+
+    def _require_head(self) -> None:
+        if not self.anatomy.model.can_generate() or self.anatomy.layout.final_norm is None:
+            raise IntervError(
+                f"{type(self.anatomy.model).__name__} does not predict next tokens. Use a causal model with its "
+                "language-model head, as iv.load_model returns it."
+            )
+
+    @contextmanager
+    def _backends(self, edits: Edits) -> Iterator[list[tuple[Backend, list[int]]]]:
+        for edit in edits:
+            if edit is not None:
+                check_edit(self.anatomy, edit)
+        routes: dict[Backend, list[int]] = {}
+        for index, edit in enumerate(edits):
+            routes.setdefault(self._packed if self._packed and can_branch(edit) else self._plain, []).append(index)
+        with borrowed(self.anatomy):
+            yield list(routes.items())

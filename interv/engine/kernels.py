@@ -1,0 +1,38 @@
+"""Faster float32 linear layers on x86 processors.
+
+PyTorch sends them to MKL, which leaves about half of a recent AMD core unused. oneDNN ships in the same wheel and
+computes the same product. `torch.backends.mkldnn.enabled = False` turns this off.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_SMALLEST = 2**22  # multiplications; below this, oneDNN's set-up costs more than it saves
+
+
+class _OneDnnLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear and len(args) == 3 and _suits(args[0], args[1]):
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **(kwargs or {}))
+
+
+def _suits(inputs: Tensor, weight: Tensor) -> bool:
+    ordinary = type(weight) in (nn.Parameter, Tensor) and weight.is_cpu and weight.is_contiguous()
+    return ordinary and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() * len(weight) >= _SMALLEST
+
+
+def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
+    """For passes without gradients. It changes nothing on the model, and applies to this thread only."""
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return (
+        _OneDnnLinear()
+        if device.type == "cpu" and x86 and usable and not torch.is_autocast_enabled("cpu")
+        else nullcontext()
+    )

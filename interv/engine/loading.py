@@ -1,0 +1,56 @@
+"""Loading a model by name, with safe defaults."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from interv.errors import IntervError
+from interv.hooks.layouts import find_layouts
+
+Name = str | os.PathLike[str]
+
+
+@contextmanager
+def _explained(name: Name) -> Iterator[None]:
+    try:
+        yield
+    except IntervError:
+        raise
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise IntervError(f"Cannot load {name}. Give a Hugging Face model name or a model folder. ({cause})") from error
+
+
+def load_processor(name: Name) -> tuple[Any, Any]:
+    """A model's config and its processor or tokenizer, without the weights."""
+    with _explained(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        reader: Any = transformers.AutoProcessor if find_layouts(config)[1] else transformers.AutoTokenizer
+        return config, reader.from_pretrained(name, trust_remote_code=False)
+
+
+def load_weights(name: Name, config: Any, *, device: str | None = None, dtype: torch.dtype | str | None = None) -> Any:
+    layout, vision = find_layouts(config)
+    reader: Any = transformers.AutoModelForCausalLM if layout.final_norm else transformers.AutoModel
+    if vision:
+        reader = transformers.AutoModelForImageTextToText
+    try:
+        target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise IntervError(f"The device {device!r} is not available. Use cpu, or a GPU that torch can see.") from error
+    if isinstance(dtype, str) and dtype not in ("float32", "bfloat16", "float16"):
+        raise IntervError(f"Unknown dtype {dtype!r}. Use float32, bfloat16 or float16.")
+    dtype = dtype or (torch.float32 if target.type == "cpu" else "auto")
+    with _explained(name):
+        model = reader.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+    return model.to(target).eval()
+
+
+def load_model(name: Name, *, device: str | None = None, dtype: torch.dtype | str | None = None) -> tuple[Any, Any]:
+    """A model and its processor or tokenizer: on a GPU in its own precision if there is one, else in float32."""
+    config, processor = load_processor(name)
+    return load_weights(name, config, device=device, dtype=dtype), processor

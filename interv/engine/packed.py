@@ -1,0 +1,215 @@
+"""The fast backend: images encoded once, one shared prefix, queries packed without padding, edits as branches."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
+from interv.engine.backend import Answers, Edits, Tick, Unfinished
+from interv.engine.batching import Budget
+from interv.engine.branches import Branches, Lanes, States, first_layer, recorders
+from interv.engine.features import ImageFeatures
+from interv.engine.kernels import fast_linear
+from interv.hooks.blocks import Blocks
+from interv.hooks.intervene import Edit
+from interv.hooks.sites import Site
+from interv.tasks.prompts import Prompt, Prompter
+
+_LOGITS_AT_ONCE = 128  # rows: with a large vocabulary, logits are the biggest tensor of a pass
+
+
+class Packed:
+    def __init__(self, blocks: Blocks, prompter: Prompter, budget: Budget, tick: Tick) -> None:
+        self.blocks, self.budget, self.tick = blocks, budget, tick
+        self.features = ImageFeatures(blocks, prompter, budget)
+        self.depth = len(blocks.anatomy.blocks)
+
+    def states(
+        self,
+        prompts: Sequence[Prompt],
+        edit: Edit | None,
+        sites: list[Site],
+        sink: Callable[[slice, Site, Tensor], None],
+    ) -> None:
+        def work(part: slice, branches: Branches) -> None:
+            states: States = {} if edit else branches.states
+            if edit:
+                lanes = branches.last_tokens([0])
+                branches.run(lanes, visitors=recorders(sites, torch.from_numpy(lanes.lane), states))
+            for site in sites:
+                sink(part, site, states[site])
+
+        depth = 1 + max(site.layer for site in (*sites, *(edit.sites if edit else ())))
+        self._batches(prompts, [edit] if edit else [], work, depth=depth, record=sites)
+
+    def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Tensor:
+        width = max(map(len, answers))
+        scores = torch.empty(len(edits), len(prompts), width)
+
+        def work(part: slice, branches: Branches) -> None:
+            mine, out = answers[part], scores[:, part]
+            firsts = torch.tensor([[answer[0] for answer in row] + [0] * (width - len(row)) for row in mine])
+            out[:] = self._first_step(part, len(prompts), branches, firsts)[1]
+            for query, row in enumerate(mine):
+                out[:, query, len(row) :] = -torch.inf
+            longer = [
+                (query, edit, index)
+                for query, row in enumerate(mine)
+                for edit in range(len(edits))
+                for index, answer in enumerate(row)
+                if len(answer) > 1
+            ]
+
+            def rest(chunk: slice) -> None:
+                query, edit, index = np.array(longer[chunk]).T
+                chosen = [mine[q][i] for q, i in zip(query, index, strict=True)]
+                lanes = branches.continued(query, edit, [answer[:-1] for answer in chosen])
+                hidden = branches.run(lanes)[torch.from_numpy(lanes.step > 0)]
+                targets = torch.tensor([[token] for answer in chosen for token in answer[1:]])
+                logprobs = self._read_out(hidden, targets)[1][:, 0]
+                lane = torch.from_numpy(lanes.lane[lanes.step > 0])
+                out[edit, query, index] += torch.zeros(len(chosen)).index_add(0, lane, logprobs)
+
+            self.budget.each([len(mine[query][index]) for query, _, index in longer], rest)
+
+        self._batches(prompts, edits, work, depth=self.depth)
+        return scores
+
+    def generate(
+        self, prompts: Sequence[Prompt], edits: Edits, unfinished: Unfinished, watched: Sequence[int]
+    ) -> tuple[list[list[tuple[int, ...]]], Tensor]:
+        answers: list[list[tuple[int, ...]]] = [[()] * len(prompts) for _ in edits]
+        logprobs = torch.empty(len(edits), len(prompts))
+
+        def work(part: slice, branches: Branches) -> None:
+            best, scores = self._first_step(part, len(prompts), branches, torch.tensor(watched[part])[:, None])
+            logprobs[:, part] = scores[:, :, 0]
+            for edit, row in enumerate(best.tolist()):
+                answers[edit][part] = [(token,) for token in row]
+            # Most candidate edits end at their first token. The few lanes that go on are pooled across edits.
+            going = [
+                (query - part.start, edit)
+                for query in range(part.start, part.stop)
+                for edit in range(len(edits))
+                if unfinished(query, answers[edit][query])
+            ]
+
+            def rest(chunk: slice) -> None:
+                query, edit = np.array(going[chunk]).T
+                begun = [(int(token),) for token in best[edit, query]]
+                done = self._continue(branches, query, edit, begun, lambda q, ids: unfinished(part.start + q, ids))
+                for q, e, ids in zip(query, edit, done, strict=True):
+                    answers[e][part.start + q] = ids
+
+            self.budget.each([2] * len(going), rest)
+
+        self._batches(prompts, edits, work, depth=self.depth)
+        return answers, logprobs
+
+    def _batches(
+        self,
+        prompts: Sequence[Prompt],
+        edits: Edits,
+        work: Callable[[slice, Branches], None],
+        *,
+        depth: int,
+        record: Sequence[Site] = (),
+    ) -> None:
+        length, pictures = shared_prefix(prompts, self.blocks.anatomy.image_token_id)
+        with self.blocks.opened(), fast_linear(self.blocks.anatomy.device):
+            prefix = [self._prefix(prompts[0], length, pictures, depth)] if length else []
+
+            def batch(part: slice) -> None:
+                ids = [prompt.ids[length:] for prompt in prompts[part]]
+                images = self.features.of(
+                    [picture for prompt in prompts[part] for picture in prompt.pictures[pictures:]]
+                )
+                work(part, Branches(self.blocks, prefix, ids, images, edits, depth=depth, record=record))
+                self.tick(part.stop / len(prompts))
+
+            self.budget.each([len(prompt.ids) - length for prompt in prompts], batch)
+
+    def _prefix(self, prompt: Prompt, length: int, pictures: int, depth: int) -> Segment:
+        positions, shared = np.arange(length), np.full(length, SHARED)
+        attention = TreeAttention(Tree(shared, shared, positions, positions), [], window=self.blocks.window, keep=True)
+        images = self.features.of(prompt.pictures[:pictures])
+        embeddings = self.blocks.embed(torch.from_numpy(prompt.ids[:length]).long(), images)
+        self.blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth))
+        return attention.segment
+
+    def _first_step(self, part: slice, total: int, branches: Branches, watched: Tensor) -> tuple[Tensor, Tensor]:
+        """By edit and query, the likeliest first token and the log-probabilities of the query's `watched` tokens."""
+        best = torch.empty(len(branches.edits), len(watched), dtype=torch.long)
+        logprobs = torch.empty(len(branches.edits), *watched.shape)
+        done = 0
+        for group in self._groups(branches.edits, len(watched)):
+            lanes = branches.last_tokens(group)
+            found = self._read_out(branches.run(lanes), watched[lanes.query])
+            best[lanes.edit, lanes.query], logprobs[lanes.edit, lanes.query] = found
+            done += len(group)
+            self.tick((part.start + len(watched) * done / len(branches.edits)) / total)
+        return best, logprobs
+
+    def _groups(self, edits: Edits, queries: int) -> Iterator[list[int]]:
+        """Edits to run together: those that start at one layer, and the next too while the pass would be small."""
+        starts = [first_layer(edit, self.depth) for edit in edits]
+        group: list[int] = []
+        for index in sorted(range(len(edits)), key=starts.__getitem__):
+            rows = len(group) * queries
+            later = group and starts[index] > starts[group[-1]]
+            if group and (rows + queries > self.budget.tokens or (later and rows >= self.budget.tokens // 4)):
+                yield group
+                group = []
+            group.append(index)
+        yield group
+
+    def _continue(
+        self,
+        branches: Branches,
+        query: np.ndarray,
+        edit: np.ndarray,
+        answers: list[tuple[int, ...]],
+        unfinished: Unfinished,
+    ) -> list[tuple[int, ...]]:
+        history: list[Segment] = []
+        hidden = branches.run(branches.continued(query, edit, answers), history=history)[1::2]
+        active = np.arange(len(answers))
+        while True:
+            tokens = self._read_out(hidden, torch.empty(len(active), 0, dtype=torch.long))[0].tolist()
+            for lane, token in zip(active, tokens, strict=True):
+                answers[lane] += (token,)
+            active = np.array([lane for lane in active if unfinished(query[lane], answers[lane])])
+            if not len(active):
+                return answers
+            steps, newest = np.array([(len(answers[lane]), answers[lane][-1]) for lane in active]).T
+            hidden = branches.run(Lanes(query[active], edit[active], active, steps, newest), history=history)
+
+    def _read_out(self, hidden: Tensor, watched: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest next token, and the log-probabilities of its `watched` tokens."""
+        best, logprobs = [], []
+        for rows, tokens in zip(hidden.split(_LOGITS_AT_ONCE), watched.split(_LOGITS_AT_ONCE), strict=True):
+            logits = self.blocks.logits(rows)
+            top, token = logits.max(dim=1, keepdim=True)
+            chosen = logits.gather(1, tokens.to(logits.device)) - top
+            best.append(token[:, 0])
+            logprobs.append(
+                chosen - logits.sub_(top).exp_().sum(dim=1, keepdim=True).log() if tokens.numel() else chosen
+            )
+        return torch.cat(best).cpu(), torch.cat(logprobs).cpu()
+
+
+def shared_prefix(prompts: Sequence[Prompt], image_token_id: int | None) -> tuple[int, int]:
+    """The tokens and pictures that all prompts begin with. It leaves each its last token, and splits no image."""
+    first = prompts[0]
+    length, pictures = min(len(prompt.ids) for prompt in prompts) - 1, len(first.pictures)
+    for prompt in prompts[1:]:
+        differing = np.flatnonzero(prompt.ids[:length] != first.ids[:length])
+        length = int(differing[0]) if len(differing) else length
+        same = [ours.key == theirs.key for ours, theirs in zip(first.pictures, prompt.pictures, strict=False)]
+        pictures = min(pictures, [*same, False].index(False))
+    placeholders = np.flatnonzero(first.ids[:length] == image_token_id)
+    ends = np.cumsum([0, *(picture.tokens for picture in first.pictures[:pictures])])
+    pictures = int(np.searchsorted(ends, len(placeholders), side="right")) - 1
+    return int(placeholders[ends[pictures]]) if ends[pictures] < len(placeholders) else length, pictures

@@ -1,0 +1,152 @@
+"""The plain backend: whole prompts through the model's own `forward` and `generate`, with `record` and `intervene`.
+
+The packed backend is tested against it, and it runs whatever that one cannot.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from interv.engine.backend import Answers, Edits, Tick, Unfinished
+from interv.engine.batching import Budget
+from interv.errors import IntervError
+from interv.hooks.anatomy import Anatomy
+from interv.hooks.intervene import Edit, intervene
+from interv.hooks.record import record
+from interv.hooks.sites import Site
+from interv.tasks.prompts import Prompt, Prompter
+
+# A checkpoint's own generation settings must not bend the greedy answer.
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+
+
+def model_inputs(anatomy: Anatomy, prompter: Prompter, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+    """A left-padded batch on the model's device."""
+    rows = [torch.from_numpy(prompt.ids).long() for prompt in prompts]
+    pad = prompter.tokenizer.pad_token_id or prompter.tokenizer.eos_token_id or 0
+    inputs = {
+        "input_ids": pad_sequence(rows, batch_first=True, padding_value=pad, padding_side="left"),
+        "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left"),
+    }
+    return anatomy.placed(inputs | prompter.pixels([prompt.pictures for prompt in prompts]))
+
+
+class Plain:
+    def __init__(self, anatomy: Anatomy, prompter: Prompter, budget: Budget, tick: Tick) -> None:
+        self.anatomy, self.prompter, self.budget, self.tick = anatomy, prompter, budget, tick
+
+    def states(
+        self,
+        prompts: Sequence[Prompt],
+        edit: Edit | None,
+        sites: list[Site],
+        sink: Callable[[slice, Site, Tensor], None],
+    ) -> None:
+        def work(part: slice, inputs: dict[str, Tensor]) -> None:
+            with self._edited(edit), record(self.anatomy.model, sites) as states:
+                self.anatomy.base(**_positioned(inputs), use_cache=False)
+            for site in sites:
+                sink(part, site, states[site])
+
+        self._batches(prompts, [edit], work)
+
+    def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Tensor:
+        scores = torch.full((len(edits), len(prompts), max(map(len, answers))), -torch.inf)
+
+        def work(part: slice, inputs: dict[str, Tensor]) -> None:
+            lengths = inputs["attention_mask"].sum(dim=1)
+            for index in range(max(map(len, answers[part]))):
+                rows = [torch.tensor(row[index % len(row)], device=lengths.device) for row in answers[part]]
+                targets = pad_sequence(rows, batch_first=True)
+                real = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True)
+                extra = {"input_ids": targets, "attention_mask": real}
+                whole = _positioned(inputs | {k: torch.cat([inputs[k], v], dim=1) for k, v in extra.items()})
+                exists = torch.tensor([index < len(row) for row in answers[part]])
+                for number, edit in enumerate(edits):
+                    with self._edited(edit, lengths):
+                        logits = self.anatomy.model(
+                            **whole, use_cache=False, logits_to_keep=targets.shape[1] + 1
+                        ).logits
+                    logprobs = (
+                        logits[:, :-1].float().log_softmax(dim=-1).to(targets.device).gather(2, targets[..., None])
+                    )
+                    scores[number, part, index] = (logprobs[..., 0] * real).sum(dim=1).cpu().where(exists, -torch.inf)
+
+        self._batches(prompts, edits, work)
+        return scores
+
+    def generate(
+        self, prompts: Sequence[Prompt], edits: Edits, unfinished: Unfinished, watched: Sequence[int]
+    ) -> tuple[list[list[tuple[int, ...]]], Tensor]:
+        answers: list[list[tuple[int, ...]]] = [[()] * len(prompts) for _ in edits]
+        logprobs = torch.empty(len(edits), len(prompts))
+
+        def work(part: slice, inputs: dict[str, Tensor]) -> None:
+            for number, edit in enumerate(edits):
+                answers[number][part], first = self._generate(
+                    inputs, edit, lambda q, ids: unfinished(part.start + q, ids)
+                )
+                logprobs[number, part] = first.gather(1, torch.tensor(watched[part])[:, None])[:, 0]
+
+        self._batches(prompts, edits, work)
+        return answers, logprobs
+
+    def _generate(
+        self, inputs: dict[str, Tensor], edit: Edit | None, unfinished: Unfinished
+    ) -> tuple[list[tuple[int, ...]], Tensor]:
+        rows, width = inputs["input_ids"].shape
+        answers: list[tuple[int, ...]] = [()] * rows
+        going, first = [True] * rows, []
+
+        def watch(_ids: Tensor, scores: Tensor) -> Tensor:
+            first.extend([] if first else [scores.float().log_softmax(dim=-1).cpu()])
+            return scores
+
+        def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            for row, token in enumerate(ids[:, -1].tolist()):
+                if going[row]:
+                    answers[row] += (token,)
+                    going[row] = unfinished(row, answers[row])
+            # An edit to generated tokens needs one of them to run.
+            return ~torch.tensor(going, device=ids.device) & (ids.shape[1] > width + 1)
+
+        with self._edited(edit):
+            limit = min(self.prompter.format.max_new_tokens, self.prompter.window - width + 1)
+            self.anatomy.model.generate(
+                **inputs,
+                **_GREEDY,
+                max_new_tokens=limit,
+                pad_token_id=self.prompter.tokenizer.pad_token_id or 0,
+                logits_processor=[watch],
+                stopping_criteria=[finished],
+            )
+        return answers, first[0]
+
+    def _edited(self, edit: Edit | None, prompt_lengths: Tensor | None = None) -> AbstractContextManager[None]:
+        return nullcontext() if edit is None else intervene(self.anatomy.model, edit, prompt_lengths=prompt_lengths)
+
+    def _batches(
+        self, prompts: Sequence[Prompt], edits: Edits, work: Callable[[slice, dict[str, Tensor]], None]
+    ) -> None:
+        for edit in filter(None, edits):
+            per_row = not edit.reads and any(value.ndim > 1 for value in edit.values(None).values())
+            if per_row or isinstance(edit.at, Tensor):
+                raise IntervError(
+                    "This intervention has a mask or per-row values, which fit one particular batch. "
+                    "Use it with iv.intervene around your own call of the model."
+                )
+
+        def batch(part: slice) -> None:
+            work(part, model_inputs(self.anatomy, self.prompter, prompts[part]))
+            self.tick(part.stop / len(prompts))
+
+        self.budget.each([max(len(prompt.ids) for prompt in prompts)] * len(prompts), batch)
+
+
+def _positioned(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Count positions over real tokens, which a bare forward pass does not do by itself."""
+    return inputs | {"position_ids": (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)}

@@ -1,0 +1,61 @@
+"""Answering new queries."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from interv.engine.plain import model_inputs
+from interv.engine.setup import open_engine, require_queries
+from interv.hooks.intervene import Edit
+from interv.tasks.example import Example
+from interv.tasks.task import as_examples
+
+
+def predict(
+    model: nn.Module,
+    processor: Any,
+    queries: Iterable[Example | str],
+    *,
+    intervention: Edit | None = None,
+    demos: Iterable[Example] = (),
+    template: str | None = None,
+    image_size: int | None = None,
+    tiling: bool | None = None,
+    max_new_tokens: int | None = None,
+    options: Sequence[str] | None = None,
+    fast: bool = True,
+    batch_tokens: int | None = None,
+) -> list[str]:
+    """The greedy answer to each query, or the likeliest of its options, in the intervention's stored prompt format."""
+    asked, shown = as_examples(queries, "queries"), as_examples(demos, "demos")
+    format = {"template": template, "image_size": image_size, "tiling": tiling, "max_new_tokens": max_new_tokens}
+    multiline = any("\n" in demo.output for demo in shown) or None
+    engine = open_engine(
+        model,
+        processor,
+        [intervention],
+        fast=fast,
+        batch_tokens=batch_tokens,
+        options=options,
+        multiline=multiline,
+        **format,
+    )
+    return engine.answer(engine.prompter.prompts(shown, asked, room=1), [intervention])[0] if asked else []
+
+
+def prepare(
+    model: nn.Module,
+    processor: Any,
+    queries: Iterable[Example | str],
+    *,
+    intervention: Edit | None = None,
+    demos: Iterable[Example] = (),
+    template: str | None = None,
+    image_size: int | None = None,
+    tiling: bool | None = None,
+) -> dict[str, Tensor]:
+    """A left-padded batch for your own `model.generate(**batch)`, in the intervention's stored prompt format."""
+    engine = open_engine(model, processor, [intervention], template=template, image_size=image_size, tiling=tiling)
+    prompts = engine.prompter.prompts(as_examples(demos, "demos"), require_queries(queries))
+    return model_inputs(engine.anatomy, engine.prompter, prompts)

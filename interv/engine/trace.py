@@ -1,0 +1,98 @@
+"""The same queries under demonstrations, under their counterfactuals, and alone."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from interv.engine.engine import Engine
+from interv.engine.setup import open_engine, require_queries
+from interv.errors import IntervError
+from interv.hooks import anatomy
+from interv.hooks.sites import Site
+from interv.tasks import counterfactuals as swaps
+from interv.tasks.example import Example
+from interv.tasks.prompts import Prompter
+from interv.tasks.task import as_examples
+
+CONTRASTS = ("total", "mapping")
+
+
+@dataclass(frozen=True, repr=False)
+class Traces:
+    """Activations at the last prompt token, by site. Each is [query, width], on the CPU, in float32 or better."""
+
+    explicit: dict[Site, Tensor]
+    counterfactual: dict[Site, Tensor]  # the mean over `counterfactual_demos`; empty if there are none
+    zero_shot: dict[Site, Tensor]
+    counterfactual_demos: list[list[Example]]
+    length_mismatch: list[int]  # how many tokens longer each counterfactual prompt is than the explicit one
+
+    def change(self, site: Site, contrast: str = "total") -> Tensor:
+        """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping")."""
+        if contrast not in CONTRASTS or (contrast == "mapping" and not self.counterfactual):
+            raise IntervError(f'No contrast {contrast!r} here. Use "total", or "mapping" with counterfactuals traced.')
+        return self.explicit[site] - (self.zero_shot if contrast == "total" else self.counterfactual)[site]
+
+    def __repr__(self) -> str:
+        queries = len(next(iter(self.explicit.values())))
+        return (
+            f"Traces({queries} queries, {len(self.explicit)} sites, {len(self.counterfactual_demos)} counterfactuals)"
+        )
+
+
+def counterfactual_demos(prompter: Prompter, demos: Sequence[Example], count: int, seed: int) -> list[list[Example]]:
+    if count < 0:
+        raise IntervError(f"counterfactuals is a count from 0; got {count}.")
+    return swaps.counterfactuals(demos, count, length=lambda text: len(prompter.answer_ids(demos[0], text)), seed=seed)
+
+
+def trace_contexts(
+    engine: Engine,
+    demos: Sequence[Example],
+    swapped: list[list[Example]],
+    queries: Sequence[Example],
+    sites: list[Site],
+) -> Traces:
+    prompter = engine.prompter
+    prompts = prompter.prompts(demos, queries)
+    longest = max(prompts, key=lambda prompt: len(prompt.ids))
+    mismatch = [len(prompter.prompts(each, [longest.query])[0].ids) - len(longest.ids) for each in swapped]
+    explicit = engine.states(prompts, sites)
+    counterfactual = engine.zeros(len(queries), sites if swapped else [])
+    # Few labels have few derangements, and one that repeats is run once.
+    keys = [tuple(demo.output for demo in each) for each in swapped]
+    for key, repeats in Counter(keys).items():
+        prompts = prompter.prompts(swapped[keys.index(key)], queries)
+        engine.accumulate(prompts, counterfactual, weight=repeats / len(swapped))
+    return Traces(explicit, counterfactual, engine.states(prompter.prompts([], queries), sites), swapped, mismatch)
+
+
+def trace(
+    model: nn.Module,
+    processor: Any,
+    demos: Iterable[Example],
+    queries: Iterable[Example | str],
+    *,
+    sites: Site | Iterable[Site] | None = None,
+    counterfactuals: int = 5,
+    seed: int = 0,
+    template: str | None = None,
+    image_size: int | None = None,
+    tiling: bool | None = None,
+    fast: bool = True,
+    batch_tokens: int | None = None,
+) -> Traces:
+    """Record `sites` (by default every `attn`, `mlp` and `resid`) for each query in the three contexts."""
+    shown, asked = as_examples(demos, "demos"), require_queries(queries)
+    if not shown or not all(demo.output for demo in shown):
+        raise IntervError("A trace needs at least one demonstration, and each needs an output.")
+    engine = open_engine(
+        model, processor, template=template, image_size=image_size, tiling=tiling, fast=fast, batch_tokens=batch_tokens
+    )
+    found = anatomy.sites(model) if sites is None else engine.anatomy.checked(sites)
+    return trace_contexts(
+        engine, shown, counterfactual_demos(engine.prompter, shown, counterfactuals, seed), asked, found
+    )

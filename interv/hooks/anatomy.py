@@ -1,0 +1,104 @@
+"""A layout resolved against one loaded model: its modules, its widths, and hooks on its sites."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from interv.errors import IntervError
+from interv.hooks.layouts import Tap, find_layouts
+from interv.hooks.sites import PER_HEAD, Site
+
+Visitor = Callable[[Float[Tensor, "batch token width"]], Tensor | None]
+"""Sees a site's activation, and returns a new one or None. It never writes in place."""
+
+
+class Anatomy:
+    def __init__(self, model: nn.Module) -> None:
+        inner = model.modules() if isinstance(model, nn.Module) else ()
+        root = next((module for module in inner if isinstance(module, PreTrainedModel)), None)
+        if root is None:
+            raise IntervError(f"Expected a loaded transformers model, not {type(model).__name__}. See iv.load_model.")
+        self.model: Any = root
+        self.layout, self.vision = find_layouts(root.config)
+        self.base: Any = root.base_model  # takes token ids, whatever head is on top
+        self.stack: Any = self.base.get_submodule(self.vision.stack) if self.vision else self.base
+        self.config = self.stack.config
+        self.blocks: list[nn.Module] = list(self.stack.get_submodule(self.layout.blocks))
+        self.hidden_size: int = self.config.hidden_size
+        self.image_token_id: int | None = root.config.image_token_id if self.vision else None
+
+    def head_count(self, kind: str) -> int:
+        grouped = getattr(self.config, "num_key_value_heads", None) if kind == "k" else None
+        return grouped or self.config.num_attention_heads
+
+    def width(self, site: Site) -> int:
+        """The site's number of features. Raises if this model has no such site."""
+        if not isinstance(site, Site):
+            raise IntervError(f'Expected a site such as iv.Site("resid", 3), not {site!r}.')
+        if site.layer >= len(self.blocks):
+            raise IntervError(f"{site} does not exist: this model has layers 0 to {len(self.blocks) - 1}.")
+        if not hasattr(self.layout, site.kind):
+            raise IntervError(f'{site} is not supported. The "q", "k" and "heads" sites reach inside attention.')
+        if site.kind not in PER_HEAD:
+            return self.hidden_size
+        heads = self.head_count(site.kind)
+        if site.head is not None and site.head >= heads:
+            raise IntervError(f"{site} does not exist: {site.kind!r} has heads 0 to {heads - 1} in this model.")
+        head_width = getattr(self.config, "head_dim", None) or self.hidden_size // self.config.num_attention_heads
+        return head_width * (heads if site.head is None else 1)
+
+    def checked(self, sites: Site | Iterable[Site]) -> list[Site]:
+        """The sites as a list without repeats, all of which exist."""
+        found = list(dict.fromkeys(sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]))
+        if not found:
+            raise IntervError("No sites were given. Name at least one, or use iv.sites(model).")
+        for site in found:
+            self.width(site)
+        return found
+
+    def hook(self, site: Site, visit: Visitor, *, prepend: bool = False) -> RemovableHandle:
+        """Call `visit` whenever the model computes `site`."""
+        width = self.width(site)
+        tap: Tap = getattr(self.layout, site.kind)
+        start = tap.slot * self.width(Site(site.kind, site.layer)) + (site.head or 0) * width
+
+        def on_tensor(whole: Tensor) -> Tensor:
+            if whole.shape[-1] == width:
+                edited = visit(whole)
+                return whole if edited is None else edited
+            edited = visit(whole[..., start : start + width])
+            return whole if edited is None else whole.slice_scatter(edited, -1, start, start + width)
+
+        def on_output(_module: nn.Module, _args: Any, output: Any) -> Any:
+            return (on_tensor(output[0]), *output[1:]) if isinstance(output, tuple) else on_tensor(output)
+
+        def on_input(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return (on_tensor(args[0]), *args[1:])
+
+        module = self.blocks[site.layer].get_submodule(tap.path)
+        if tap.side == "input":
+            return module.register_forward_pre_hook(on_input, prepend=prepend)
+        return module.register_forward_hook(on_output, prepend=prepend)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model takes its token ids."""
+        device = self.stack.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device  # offloaded weights
+
+    def placed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Inputs on the model's device, with pixels in its precision."""
+        dtype = self.model.dtype
+        return {name: v.to(self.device, dtype if v.is_floating_point() else None) for name, v in inputs.items()}
+
+
+def sites(model: nn.Module, *kinds: str) -> list[Site]:
+    """Every layer's sites of the given kinds (`attn`, `mlp` and `resid` if none), in the order they are computed."""
+    anatomy = Anatomy(model)
+    found = [Site(kind, layer) for kind in kinds or ("attn", "mlp", "resid") for layer in range(len(anatomy.blocks))]
+    return sorted(anatomy.checked(found), key=lambda site: site.order)

@@ -1,0 +1,66 @@
+"""Telling one model from another, whatever its precision, device or folder."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interv.errors import IntervError
+from interv.hooks.anatomy import Anatomy
+
+SAMPLE_SIZE = 64
+ROUNDING = 2**-7  # one unit in the last place of bfloat16
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """A model's architecture and a few of its weights. The name is for messages and is not compared."""
+
+    name: str
+    model_type: str
+    layers: int
+    width: int
+    weights: dict[str, list[float]] = field(repr=False)
+
+    @classmethod
+    def of(cls, anatomy: Anatomy) -> "ModelIdentity":
+        projection = anatomy.blocks[-1].get_submodule(anatomy.layout.heads.path)
+        modules = {"embedding": anatomy.stack.get_input_embeddings(), "last_attention_output": projection}
+        weights = {name: getattr(module, "weight", None) for name, module in modules.items()}
+        # Quantised and offloaded weights cannot be compared, and are left out.
+        samples = {
+            name: _sample(weight)
+            for name, weight in weights.items()
+            if isinstance(weight, Tensor) and weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
+        }
+        config = anatomy.model.config
+        return cls(config.name_or_path, config.model_type, len(anatomy.blocks), anatomy.hidden_size, samples)
+
+    def __str__(self) -> str:
+        return f"{self.name or 'an unnamed model'} ({self.model_type}, {self.layers} layers, width {self.width})"
+
+    def require(self, anatomy: Anatomy) -> None:
+        """Raise unless `anatomy` is this model."""
+        other = ModelIdentity.of(anatomy)
+        if (self.model_type, self.layers, self.width) != (other.model_type, other.layers, other.width):
+            difference = "architecture"
+        elif not all(
+            np.allclose(self.weights[name], other.weights[name], rtol=ROUNDING, atol=1e-6)
+            for name in self.weights.keys() & other.weights.keys()
+        ):
+            difference = "weights"
+        else:
+            return
+        raise IntervError(
+            f"This intervention is for another model: it was fitted on {self}, and {other} differs in its "
+            f"{difference}. Use that model, or diagnose this one. To transfer it on purpose, load it with "
+            "iv.load(path, any_model=True)."
+        )
+
+
+def _sample(weight: Tensor) -> list[float]:
+    # The first rows only: adding tokens to a vocabulary does not make it another model.
+    rows = weight.detach()[:SAMPLE_SIZE]
+    steps = torch.arange(SAMPLE_SIZE, device=weight.device)
+    return rows[steps % rows.shape[0], steps % rows.shape[1]].float().tolist()

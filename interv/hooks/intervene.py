@@ -1,0 +1,124 @@
+"""Editing activations inside the user's own calls."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Protocol
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from interv.errors import IntervError
+from interv.hooks.anatomy import Anatomy, Visitor
+from interv.hooks.identity import ModelIdentity
+from interv.hooks.passes import Pass
+from interv.hooks.record import slots
+from interv.hooks.session import Listener, PromptLengths, listen
+from interv.hooks.sites import Site
+from interv.hooks.tokens import Selector, Tokens, per_row
+
+
+class Edit(Protocol):
+    """What the hooks and the engine need of an intervention: where, which value, and how."""
+
+    at: Selector
+    reads: Site | None  # the site whose state at the last prompt token decides the values
+    identity: ModelIdentity | None
+
+    @property
+    def sites(self) -> tuple[Site, ...]: ...
+
+    def widths(self) -> list[tuple[Site, int]]:
+        """The number of features that it expects at each site that it reads or writes."""
+
+    def values(self, state: Float[Tensor, "batch width"] | None) -> Mapping[Site, Tensor]:
+        """By site: [width], [batch, width] or [batch, token, width]."""
+
+    def combine(self, activation: Tensor, value: Tensor) -> Tensor: ...
+
+
+def check_edit(anatomy: Anatomy, edit: Edit) -> None:
+    """Raise unless the edit fits the model."""
+    if not hasattr(edit, "combine"):
+        raise IntervError(f"Expected an intervention, not {type(edit).__name__}. Use iv.Static or iv.load(path).")
+    if edit.identity is not None:
+        edit.identity.require(anatomy)
+    for site, width in edit.widths():
+        if anatomy.width(site) != width:
+            raise IntervError(
+                f"{site} has width {anatomy.width(site)} in this model, but the intervention has {width} there. "
+                "Use the model that it was made for."
+            )
+
+
+class _Editor(Listener):
+    writes = True
+
+    def __init__(self, edit: Edit, prompt_lengths: PromptLengths) -> None:
+        super().__init__(edit.at, prompt_lengths)
+        self.edit = edit
+        self.values: Mapping[Site, Tensor] | None = None
+
+    def visitors(self) -> list[tuple[Site, Visitor]]:
+        writers: list[tuple[Site, Visitor]] = [(site, partial(self._write, site)) for site in self.edit.sites]
+        return [(self.edit.reads, self._read), *writers] if self.edit.reads else writers
+
+    def begin(self, current: Pass, tokens: Tokens, selected: Tensor, *, continues: bool) -> None:
+        if not continues:
+            self.values = None if self.edit.reads else self.edit.values(None)
+        self.tokens, self.selected, self.repeats_rows = tokens, selected, current.generation is not None
+        self.here = selected[:, current.past :, None]
+        count = int(self.here.sum())
+        self.nowhere, self.everywhere = count == 0, count == self.here.numel()
+
+    def _read(self, activation: Tensor) -> None:
+        # Beams of one prompt share this state and are only reordered among themselves, so the values follow them.
+        if self.values is None:
+            last = self.tokens.select("last")[:, self.tokens.past :]
+            if last.any(dim=1).all():
+                self.values = self.edit.values(activation[last.to(activation.device)])
+
+    def _write(self, site: Site, activation: Tensor) -> Tensor | None:
+        if self.nowhere:
+            return None
+        if self.values is None:
+            raise IntervError(
+                "A conditional edit reads the last prompt token, which this pass does not contain. "
+                "Run the whole prompt inside the context, in one pass."
+            )
+        edited = self.edit.combine(activation, self._aligned(site, self.values[site]))
+        return edited if self.everywhere else torch.where(self.here.to(activation.device), edited, activation)
+
+    def _aligned(self, site: Site, value: Tensor) -> Tensor:
+        """The value, broadcastable against this pass's [batch, token, width]."""
+        if value.ndim == 1:
+            return value
+        rows = len(self.selected)
+        if len(value) not in (1, rows) and not self.repeats_rows:
+            raise IntervError(f"The batch has {rows} rows, but the value at {site} has {len(value)}.")
+        value = per_row(value, rows, f"the value at {site}")
+        if value.ndim == 2:
+            return value[:, None]
+        places = slots(self.at, self.selected).to(value.device)
+        needed = int(places.max()) + 1
+        if needed > value.shape[1] or (needed < value.shape[1] and not self.tokens.growing):
+            raise IntervError(f"The value at {site} covers {value.shape[1]} tokens, but {needed} are selected.")
+        return value.take_along_dim(places[:, self.tokens.past :, None].clamp(min=0), dim=1)
+
+
+@contextmanager
+def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLengths = None) -> Iterator[None]:
+    """Apply the interventions to the model's forward passes and `generate` calls inside the block.
+
+    At a shared site they apply in the order given, after those of any enclosing context.
+    """
+    anatomy = Anatomy(model)
+    if not interventions:
+        raise IntervError("iv.intervene needs at least one intervention.")
+    for edit in interventions:
+        check_edit(anatomy, edit)
+    with ExitStack() as stack:
+        for edit in interventions:
+            stack.enter_context(listen(anatomy, _Editor(edit, prompt_lengths)))
+        yield

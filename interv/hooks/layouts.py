@@ -1,0 +1,137 @@
+"""Where each model family keeps its parts. A family is data: supporting one means adding an entry here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from interv.errors import IntervError
+
+
+@dataclass(frozen=True)
+class Tap:
+    """The input or output of a module inside a block."""
+
+    path: str
+    side: Literal["input", "output"] = "output"
+    slot: int = 0  # for fused projections: how many site-widths precede this site's features
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A text stack. `blocks` and `final_norm` are relative to the stack, and the rest to one block."""
+
+    blocks: str
+    final_norm: str | None
+    attention: str
+    attn: Tap
+    mlp: Tap
+    heads: Tap
+    q: Tap
+    k: Tap
+    resid_pre: Tap = Tap("", "input")
+    resid: Tap = Tap("")
+    window: str | None = None  # the config attribute that holds the sliding window of every layer
+    packable: bool = True  # causal, and tokens interact only through transformers' attention interface
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """What to set on a processor, and on its image processor, to obtain one image size and tiling."""
+
+    processor: dict[str, Any] = field(default_factory=dict)
+    image_processor: dict[str, Any] = field(default_factory=dict)
+    shrink_to: int | None = None  # longest edge, applied before the processor
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionLayout:
+    """A model that writes image features over placeholder tokens. Its text stack has a layout of its own."""
+
+    stack: str
+    image_options: Callable[[Any, int | None, bool], ImageOptions]  # (config, size, tiling)
+
+
+LLAMA = Layout(
+    blocks="layers",
+    final_norm="norm",
+    attention="self_attn",
+    attn=Tap("self_attn"),
+    mlp=Tap("mlp"),
+    heads=Tap("self_attn.o_proj", "input"),
+    q=Tap("self_attn.q_proj"),
+    k=Tap("self_attn.k_proj"),
+)
+MISTRAL = replace(LLAMA, window="sliding_window")
+GPT2 = Layout(
+    blocks="h",
+    final_norm="ln_f",
+    attention="attn",
+    attn=Tap("attn"),
+    mlp=Tap("mlp"),
+    heads=Tap("attn.c_proj", "input"),
+    q=Tap("attn.c_attn"),
+    k=Tap("attn.c_attn", slot=1),
+)
+BERT = Layout(
+    blocks="encoder.layer",
+    final_norm=None,
+    attention="attention.self",
+    attn=Tap("attention.output.dropout"),  # the last module before the add; its parent returns the normed sum
+    mlp=Tap("output.dropout"),
+    heads=Tap("attention.output.dense", "input"),
+    q=Tap("attention.self.query"),
+    k=Tap("attention.self.key"),
+    packable=False,
+)
+
+
+def _idefics3_images(config: Any, size: int | None, tiling: bool) -> ImageOptions:
+    options: dict[str, Any] = {"do_image_splitting": tiling}
+    if size is None:
+        return ImageOptions(image_processor=options)
+    step, native = config.vision_config.patch_size * config.scale_factor, config.vision_config.image_size
+    if size % step or size > native:
+        raise IntervError(f"This model takes image sizes that are multiples of {step}, up to {native}; got {size}.")
+    # Without tiles the processor squares the image anyway, so its first resize (an enlargement) only costs time.
+    options |= {"max_image_size": {"longest_edge": size}, "do_resize": tiling}
+    return ImageOptions({"image_seq_len": (size // step) ** 2}, options)
+
+
+def _idefics2_images(config: Any, size: int | None, tiling: bool) -> ImageOptions:
+    options: dict[str, Any] = {"do_image_splitting": tiling}
+    if size is not None:
+        smallest, native = config.vision_config.patch_size, config.vision_config.image_size
+        if not smallest <= size <= native:
+            raise IntervError(f"This model takes image sizes from {smallest} to {native}; got {size}.")
+        options["size"] = {"shortest_edge": size * 378 // 980, "longest_edge": size}  # the released model's ratio
+    return ImageOptions(image_processor=options)
+
+
+def _llava_next_images(config: Any, size: int | None, tiling: bool) -> ImageOptions:
+    # The model always adds a grid of tiles to the whole view. An image no larger than one tile gets the smallest grid.
+    native = config.vision_config.image_size
+    if not tiling and size is not None and size > native:
+        raise IntervError(f"Without tiling this model takes image sizes up to {native}; got {size}.")
+    return ImageOptions(shrink_to=size if tiling else size or native)
+
+
+IDEFICS3 = VisionLayout(stack="text_model", image_options=_idefics3_images)
+
+LAYOUTS: dict[str, Layout] = {"llama": LLAMA, "mistral": MISTRAL, "gpt2": GPT2, "bert": BERT}
+VISION_LAYOUTS: dict[str, VisionLayout] = {
+    "idefics3": IDEFICS3,
+    "idefics2": VisionLayout(stack="text_model", image_options=_idefics2_images),
+    "llava_next": VisionLayout(stack="language_model", image_options=_llava_next_images),
+}
+
+
+def find_layouts(config: Any) -> tuple[Layout, VisionLayout | None]:
+    """The layouts for a transformers config. It needs no weights, so a model can be refused before it loads."""
+    vision = VISION_LAYOUTS.get(config.model_type)
+    model_type = config.text_config.model_type if vision else config.model_type
+    if model_type not in LAYOUTS:
+        raise IntervError(
+            f"Unknown architecture {model_type!r}: interv has no layout for it. "
+            f"Use a model of one of these types: {', '.join([*LAYOUTS, *VISION_LAYOUTS])}."
+        )
+    return LAYOUTS[model_type], vision

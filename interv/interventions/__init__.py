@@ -1,0 +1,1 @@
+"""Edits as small `nn.Module`s, and their file format."""

@@ -1,0 +1,31 @@
+"""Opening a saved intervention."""
+
+import os
+
+from interv.hooks.identity import ModelIdentity
+from interv.hooks.sites import Site
+from interv.interventions import storage
+from interv.interventions.base import Intervention
+from interv.interventions.conditional import Conditional
+from interv.interventions.static import Static
+from interv.tasks.format import PromptFormat
+
+KINDS: dict[str, type[Intervention]] = {kind.kind: kind for kind in (Static, Conditional)}
+
+
+def load(path: str | os.PathLike[str], *, any_model: bool = False) -> Intervention:
+    """Read an intervention. It refuses every model but its own, unless `any_model` is set."""
+    tensors, fields = storage.read(path)
+    try:
+        edit = KINDS[fields["kind"]].from_tensors(
+            [Site.parse(name) for name in fields["sites"]],
+            fields["reads"] and Site.parse(fields["reads"]),
+            tensors,
+            at=tensors["mask"] if fields["at"] == "mask" else fields["at"],
+            operation=fields["operation"],
+        )
+        edit.identity = ModelIdentity(**fields["model"]) if fields["model"] and not any_model else None
+        edit.format = fields["prompt"] and PromptFormat(**fields["prompt"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise storage.corrupt(path, repr(error)) from error
+    return edit

@@ -1,0 +1,1 @@
+"""Examples, task files, prompts, splits, counterfactuals and metrics. Runs no model."""

@@ -1,0 +1,39 @@
+"""One input with its answer."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from PIL.Image import Image
+
+from interv.errors import IntervError
+
+
+@dataclass(frozen=True)
+class Example:
+    """`answers` are accepted beside `output`. `options`, if given, are the only answers to choose from."""
+
+    input: str
+    output: str = ""
+    image: Path | str | Image | None = None
+    answers: tuple[str, ...] = field(default=(), kw_only=True)
+    options: tuple[str, ...] = field(default=(), kw_only=True)
+    source: str = field(default="", kw_only=True, compare=False, repr=False)  # file and row, for messages
+
+    def __post_init__(self) -> None:
+        for name in ("answers", "options"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        for text in (self.input, self.output, *self.answers, *self.options):
+            if not isinstance(text, str):
+                raise IntervError(f"An example holds text, not {text!r}. Convert it with str().")
+        if not isinstance(self.image, Path | str | Image | None):
+            raise IntervError(f"An example's image is a path or a PIL image, not {type(self.image).__name__}.")
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.output, *self.answers)))
+
+    @property
+    def where(self) -> str:
+        """How a message refers to this example."""
+        return self.source or f"the example with input {self.input[:40]!r}"

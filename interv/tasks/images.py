@@ -1,0 +1,47 @@
+"""Opening examples' images, and naming them by content."""
+
+import hashlib
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from interv.errors import IntervError
+from interv.tasks.example import Example
+
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".heic", ".heif"}
+
+
+def open_image(example: Example) -> Image.Image:
+    """The picture as a viewer shows it: upright, in RGB, on white where it is transparent."""
+    assert example.image is not None
+    try:
+        if isinstance(example.image, Image.Image):
+            image = ImageOps.exif_transpose(example.image)
+        else:
+            with Image.open(example.image) as file:
+                image = ImageOps.exif_transpose(file)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise _unreadable(example, error) from error
+    if image.mode.startswith("I;16"):  # Pillow would clip these to white
+        image = image.convert("I").point(lambda value: value / 256)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def content_key(example: Example) -> str:
+    """Equal for copies of one image."""
+    assert example.image is not None
+    if isinstance(example.image, Image.Image):
+        image = open_image(example)
+        return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()
+    try:
+        return hashlib.sha256(Path(example.image).read_bytes()).hexdigest()
+    except OSError as error:
+        raise _unreadable(example, error) from error
+
+
+def _unreadable(example: Example, error: Exception) -> IntervError:
+    return IntervError(
+        f"{example.where}: the image cannot be read ({error}). Save it as PNG or JPEG, or remove the example."
+    )
