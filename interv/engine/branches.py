@@ -37,6 +37,12 @@ def first_layer(edit: Edit | None, depth: int) -> int:
     return depth - 1 if edit is None else min(site.layer for site in edit.sites)
 
 
+def starting_points(edits: Edits, depth: int) -> set[Site]:
+    """The unedited states that lanes for these edits start from or read."""
+    entries = {Site("resid_pre", first_layer(edit, depth)) for edit in edits}
+    return entries | {edit.reads for edit in edits if edit and edit.reads}
+
+
 def recorders(sites: Iterable[Site], rows: Tensor, into: States) -> list[tuple[Site, Visitor]]:
     def keep(site: Site, activation: Tensor) -> None:
         into[site] = activation[0, rows.to(activation.device)]
@@ -62,26 +68,29 @@ class Branches:
         prefix: list[Segment],
         ids: list[np.ndarray],
         images: list[Tensor],
-        edits: Edits,
         *,
         depth: int,
-        record: Iterable[Site] = (),
+        record: Iterable[Site],
+        keep: bool,
     ) -> None:
-        """Run the queries' own tokens, `ids`, through `depth` layers, keeping what lanes for `edits` will need."""
-        self.blocks, self.edits, self.depth = blocks, edits, depth
+        """Run the queries' own tokens, `ids`, through `depth` layers. Lanes can follow only with `keep`."""
+        self.blocks, self.depth = blocks, depth
         start, counts = sum(len(segment.tree.query) for segment in prefix), np.array([len(row) for row in ids])
         self.last_position, self.last_token = start + counts - 1, np.array([row[-1] for row in ids])
         positions = np.concatenate([start + np.arange(count) for count in counts])
         tree = Tree(np.repeat(np.arange(len(ids)), counts), np.full_like(positions, SHARED), positions, positions)
-        attention = TreeAttention(tree, prefix, window=blocks.window, keep=bool(edits))
+        attention = TreeAttention(tree, prefix, window=blocks.window, keep=keep)
         self.past = [*prefix, attention.segment]
 
-        entries = {Site("resid_pre", first_layer(edit, depth)) for edit in edits}
-        reads = {edit.reads for edit in edits if edit and edit.reads}
         self.states: States = {}
-        visitors = recorders({*record, *entries, *reads}, torch.from_numpy(counts.cumsum() - 1), self.states)
+        visitors = recorders(record, torch.from_numpy(counts.cumsum() - 1), self.states)
         embeddings = blocks.embed(torch.from_numpy(np.concatenate(ids)).long(), images)
         blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth), visitors=visitors)
+
+    @property
+    def nbytes(self) -> int:
+        kept = (tensor for part in self.past for tensor in (*part.keys.values(), *part.values.values()))
+        return sum(tensor.nbytes for tensor in (*kept, *self.states.values()))
 
     def last_tokens(self, edits: Sequence[int]) -> Lanes:
         """A one-token lane for every query under each of the edits."""
@@ -99,6 +108,7 @@ class Branches:
     def run(
         self,
         lanes: Lanes,
+        edits: Edits,
         *,
         history: list[Segment] | None = None,
         visitors: Sequence[tuple[Site, Visitor]] = (),
@@ -110,12 +120,10 @@ class Branches:
         attention = TreeAttention(tree, past, window=self.blocks.window, keep=history is not None)
         start, hidden = 0, None
         if history is None and not lanes.step.any():
-            start = min(first_layer(self.edits[index], self.depth) for index in np.unique(lanes.edit))
-            start = min([start, *(site.layer for site, _ in visitors)]) if visitors else start
-            hidden = self.states.get(Site("resid_pre", start))
-            start, hidden = (0, None) if hidden is None else (start, hidden[torch.from_numpy(lanes.query)])
+            start = min(first_layer(edits[index], self.depth) for index in np.unique(lanes.edit))
+            hidden = self.states[Site("resid_pre", start)][torch.from_numpy(lanes.query)]
         embeddings = self.blocks.embed(torch.from_numpy(lanes.token).long())
-        hooks = [*self._editors(lanes), *visitors]
+        hooks = [*self._editors(lanes, edits), *visitors]
         positions = torch.from_numpy(tree.position)
         output = self.blocks.run(
             embeddings, positions, attention, range(start, self.depth), visitors=hooks, hidden=hidden
@@ -124,10 +132,10 @@ class Branches:
             history.append(attention.segment)
         return output
 
-    def _editors(self, lanes: Lanes) -> list[tuple[Site, Visitor]]:
+    def _editors(self, lanes: Lanes, edits: Edits) -> list[tuple[Site, Visitor]]:
         changes: Mapping[Site, list[tuple[Edit, Tensor, Tensor]]] = defaultdict(list)
         for index in np.unique(lanes.edit):
-            if (edit := self.edits[index]) is None:
+            if (edit := edits[index]) is None:
                 continue
             selected = torch.from_numpy(lanes.edit == index) & select_by_offset(
                 str(edit.at), torch.from_numpy(lanes.step - 1)

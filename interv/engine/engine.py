@@ -51,6 +51,11 @@ class Engine:
         self._packed = Packed(Blocks(self.anatomy), prompter, budget, tick) if packs else None
         self._gold: dict[tuple[str, bool, str, bool], list[int]] = {}
 
+    def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
+        """Announce that many calls will pass this very list, with edits at `sites`."""
+        if self._packed:
+            self._packed.retain(prompts, sites)
+
     def accumulate(
         self, prompts: Sequence[Prompt], into: dict[Site, Tensor], *, weight: float = 1, edit: Edit | None = None
     ) -> None:
@@ -72,7 +77,7 @@ class Engine:
         return states
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
-        self._require_head()
+        self.require_head()
         scores = torch.empty(len(edits), len(prompts), max(map(len, answers)))
         with self._backends(edits) as routes:
             for backend, indices in routes:
@@ -129,7 +134,7 @@ class Engine:
     def _generate(
         self, prompts: Sequence[Prompt], edits: Edits, wanted: Callable[[int, str], bool], watched: list[int]
     ) -> tuple[list[list[str]], Tensor]:
-        self._require_head()
+        self.require_head()
         prompter, stop, decode = self.prompter, self.prompter.format.stop, cache(self.prompter.decode)
         ends: Any = self.anatomy.model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), *prompter.end_ids}
@@ -153,7 +158,7 @@ class Engine:
                     texts[index] = list(map(text, row))
         return texts, logprobs
 
-    def _require_head(self) -> None:
+    def require_head(self) -> None:
         if not self.anatomy.model.can_generate() or self.anatomy.layout.final_norm is None:
             raise IntervError(
                 f"{type(self.anatomy.model).__name__} does not predict next tokens. Use a causal model with its "

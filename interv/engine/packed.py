@@ -1,6 +1,8 @@
 """The fast backend: images encoded once, one shared prefix, queries packed without padding, edits as branches."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
 from interv.engine.backend import Answers, Edits, Tick, Unfinished
 from interv.engine.batching import Budget
-from interv.engine.branches import Branches, Lanes, States, first_layer, recorders
+from interv.engine.branches import Branches, Lanes, first_layer, recorders, starting_points
 from interv.engine.features import ImageFeatures
 from interv.engine.kernels import fast_linear
 from interv.hooks.blocks import Blocks
@@ -18,6 +20,14 @@ from interv.hooks.sites import Site
 from interv.tasks.prompts import Prompt, Prompter
 
 _LOGITS_AT_ONCE = 128  # rows: with a large vocabulary, logits are the biggest tensor of a pass
+_RETAINED_BYTES = 2**30  # for each list of prompts
+
+
+@dataclass(frozen=True)
+class _Retained:
+    prompts: Sequence[Prompt]  # held so that their id stays theirs
+    sites: set[Site]
+    batches: dict[tuple[int, int], Branches]
 
 
 class Packed:
@@ -25,6 +35,12 @@ class Packed:
         self.blocks, self.budget, self.tick = blocks, budget, tick
         self.features = ImageFeatures(blocks, prompter, budget)
         self.depth = len(blocks.anatomy.blocks)
+        self._retained: dict[int, _Retained] = {}
+
+    def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
+        """Keep the unedited pass over this very list, with its states at `sites`, for later calls with other edits."""
+        entries = {Site("resid_pre", layer) for layer in range(self.depth)}
+        self._retained[id(prompts)] = _Retained(prompts, {*sites, *entries}, {})
 
     def states(
         self,
@@ -34,10 +50,10 @@ class Packed:
         sink: Callable[[slice, Site, Tensor], None],
     ) -> None:
         def work(part: slice, branches: Branches) -> None:
-            states: States = {} if edit else branches.states
-            if edit:
+            states = {site: branches.states[site] for site in sites}
+            if edit:  # a lane overwrites the states from its first layer on
                 lanes = branches.last_tokens([0])
-                branches.run(lanes, visitors=recorders(sites, torch.from_numpy(lanes.lane), states))
+                branches.run(lanes, [edit], visitors=recorders(sites, torch.from_numpy(lanes.lane), states))
             for site in sites:
                 sink(part, site, states[site])
 
@@ -51,7 +67,7 @@ class Packed:
         def work(part: slice, branches: Branches) -> None:
             mine, out = answers[part], scores[:, part]
             firsts = torch.tensor([[answer[0] for answer in row] + [0] * (width - len(row)) for row in mine])
-            out[:] = self._first_step(part, len(prompts), branches, firsts)[1]
+            out[:] = self._first_step(part, len(prompts), branches, edits, firsts)[1]
             for query, row in enumerate(mine):
                 out[:, query, len(row) :] = -torch.inf
             longer = [
@@ -66,7 +82,7 @@ class Packed:
                 query, edit, index = np.array(longer[chunk]).T
                 chosen = [mine[q][i] for q, i in zip(query, index, strict=True)]
                 lanes = branches.continued(query, edit, [answer[:-1] for answer in chosen])
-                hidden = branches.run(lanes)[torch.from_numpy(lanes.step > 0)]
+                hidden = branches.run(lanes, edits)[torch.from_numpy(lanes.step > 0)]
                 targets = torch.tensor([[token] for answer in chosen for token in answer[1:]])
                 logprobs = self._read_out(hidden, targets)[1][:, 0]
                 lane = torch.from_numpy(lanes.lane[lanes.step > 0])
@@ -84,7 +100,7 @@ class Packed:
         logprobs = torch.empty(len(edits), len(prompts))
 
         def work(part: slice, branches: Branches) -> None:
-            best, scores = self._first_step(part, len(prompts), branches, torch.tensor(watched[part])[:, None])
+            best, scores = self._first_step(part, len(prompts), branches, edits, torch.tensor(watched[part])[:, None])
             logprobs[:, part] = scores[:, :, 0]
             for edit, row in enumerate(best.tolist()):
                 answers[edit][part] = [(token,) for token in row]
@@ -99,7 +115,7 @@ class Packed:
             def rest(chunk: slice) -> None:
                 query, edit = np.array(going[chunk]).T
                 begun = [(int(token),) for token in best[edit, query]]
-                done = self._continue(branches, query, edit, begun, lambda q, ids: unfinished(part.start + q, ids))
+                done = self._continue(branches, edits, query, edit, begun, lambda q, ids: unfinished(part.start + q, ids))
                 for q, e, ids in zip(query, edit, done, strict=True):
                     answers[e][part.start + q] = ids
 
@@ -118,17 +134,24 @@ class Packed:
         record: Sequence[Site] = (),
     ) -> None:
         length, pictures = shared_prefix(prompts, self.blocks.anatomy.image_token_id)
-        with self.blocks.opened(), fast_linear(self.blocks.anatomy.device):
-            prefix = [self._prefix(prompts[0], length, pictures, depth)] if length else []
+        sites = {*record, *starting_points(edits, depth)}
+        retained = self._retained.get(id(prompts))
+        if retained:
+            depth, sites = self.depth, sites | retained.sites
+        prefix = cache(lambda: [self._prefix(prompts[0], length, pictures, depth)] if length else [])
 
-            def batch(part: slice) -> None:
+        def batch(part: slice) -> None:
+            branches = retained.batches.get((part.start, part.stop)) if retained else None
+            if branches is None or not sites <= branches.states.keys():
                 ids = [prompt.ids[length:] for prompt in prompts[part]]
-                images = self.features.of(
-                    [picture for prompt in prompts[part] for picture in prompt.pictures[pictures:]]
-                )
-                work(part, Branches(self.blocks, prefix, ids, images, edits, depth=depth, record=record))
-                self.tick(part.stop / len(prompts))
+                images = self.features.of([each for prompt in prompts[part] for each in prompt.pictures[pictures:]])
+                branches = Branches(self.blocks, prefix(), ids, images, depth=depth, record=sites, keep=bool(edits or retained))
+                if retained and sum(b.nbytes for b in (branches, *retained.batches.values())) <= _RETAINED_BYTES:
+                    retained.batches[part.start, part.stop] = branches
+            work(part, branches)
+            self.tick(part.stop / len(prompts))
 
+        with self.blocks.opened(), fast_linear(self.blocks.anatomy.device):
             self.budget.each([len(prompt.ids) - length for prompt in prompts], batch)
 
     def _prefix(self, prompt: Prompt, length: int, pictures: int, depth: int) -> Segment:
@@ -139,17 +162,17 @@ class Packed:
         self.blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth))
         return attention.segment
 
-    def _first_step(self, part: slice, total: int, branches: Branches, watched: Tensor) -> tuple[Tensor, Tensor]:
+    def _first_step(self, part: slice, total: int, branches: Branches, edits: Edits, watched: Tensor) -> tuple[Tensor, Tensor]:
         """By edit and query, the likeliest first token and the log-probabilities of the query's `watched` tokens."""
-        best = torch.empty(len(branches.edits), len(watched), dtype=torch.long)
-        logprobs = torch.empty(len(branches.edits), *watched.shape)
+        best = torch.empty(len(edits), len(watched), dtype=torch.long)
+        logprobs = torch.empty(len(edits), *watched.shape)
         done = 0
-        for group in self._groups(branches.edits, len(watched)):
+        for group in self._groups(edits, len(watched)):
             lanes = branches.last_tokens(group)
-            found = self._read_out(branches.run(lanes), watched[lanes.query])
+            found = self._read_out(branches.run(lanes, edits), watched[lanes.query])
             best[lanes.edit, lanes.query], logprobs[lanes.edit, lanes.query] = found
             done += len(group)
-            self.tick((part.start + len(watched) * done / len(branches.edits)) / total)
+            self.tick((part.start + len(watched) * done / len(edits)) / total)
         return best, logprobs
 
     def _groups(self, edits: Edits, queries: int) -> Iterator[list[int]]:
@@ -168,13 +191,14 @@ class Packed:
     def _continue(
         self,
         branches: Branches,
+        edits: Edits,
         query: np.ndarray,
         edit: np.ndarray,
         answers: list[tuple[int, ...]],
         unfinished: Unfinished,
     ) -> list[tuple[int, ...]]:
         history: list[Segment] = []
-        hidden = branches.run(branches.continued(query, edit, answers), history=history)[1::2]
+        hidden = branches.run(branches.continued(query, edit, answers), edits, history=history)[1::2]
         active = np.arange(len(answers))
         while True:
             tokens = self._read_out(hidden, torch.empty(len(active), 0, dtype=torch.long))[0].tolist()
@@ -184,7 +208,7 @@ class Packed:
             if not len(active):
                 return answers
             steps, newest = np.array([(len(answers[lane]), answers[lane][-1]) for lane in active]).T
-            hidden = branches.run(Lanes(query[active], edit[active], active, steps, newest), history=history)
+            hidden = branches.run(Lanes(query[active], edit[active], active, steps, newest), edits, history=history)
 
     def _read_out(self, hidden: Tensor, watched: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's likeliest next token, and the log-probabilities of its `watched` tokens."""

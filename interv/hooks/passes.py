@@ -109,7 +109,8 @@ def _generation(anatomy: Anatomy, arguments: dict[str, Any]) -> Generation:
 
 
 def _describe(anatomy: Anatomy, arguments: dict[str, Any], generation: Generation | None) -> Pass:
-    if anatomy.stack.is_gradient_checkpointing and anatomy.stack.training and torch.is_grad_enabled():
+    checkpointed = (block.training and getattr(block, "gradient_checkpointing", False) for block in anatomy.blocks)
+    if torch.is_grad_enabled() and any(checkpointed):
         raise IntervError(
             "Gradient checkpointing recomputes layers outside the pass that they belong to. "
             "Call model.gradient_checkpointing_disable() or model.eval() first."

@@ -1,0 +1,1 @@
+"""Diagnostics, the matched families, their search, and the diagnosis that joins them."""

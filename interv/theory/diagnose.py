@@ -1,0 +1,182 @@
+"""One episode from traces to a recommendation. The test queries are run last, after every choice is made."""
+
+import timeit
+from importlib.metadata import version
+
+import torch
+from torch import nn
+
+from interv.engine.engine import Engine
+from interv.engine.trace import trace_contexts
+from interv.hooks.anatomy import sites as all_sites
+from interv.hooks.identity import ModelIdentity
+from interv.interventions.base import Intervention
+from interv.progress import Stages
+from interv.tasks.metrics import METRICS
+from interv.tasks.splits import group_key
+from interv.theory import statistics
+from interv.theory.diagnostics import dispersion, r_squared
+from interv.theory.episode import Episode
+from interv.theory.fitting import Fitter, Recipe
+from interv.theory.profile import rounding_noise, site_profile
+from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Recommendation
+from interv.theory.search import FAMILIES, Search, Trial
+from interv.theory.selection import select
+from interv.theory.settings import PROTOCOLS
+
+_NOISE_QUERIES = 8
+
+
+class _Run:
+    def __init__(self, model: nn.Module, episode: Episode, stages: Stages) -> None:
+        self.episode, self.stages, self.splits, self.settings = episode, stages, episode.splits, episode.settings
+        self.engine = Engine(model, episode.prompter, tick=lambda done: stages.advance(done))
+        self.engine.require_head()
+        self.sites = all_sites(model)
+        self.metric, self.protocol = METRICS[str(self.settings.scoring)], PROTOCOLS[self.settings.protocol]
+        self.write = episode.prompter.prompts
+        self.validation = self.write([], self.splits.validation)
+
+    def trace(self) -> None:
+        splits, engine = self.splits, self.engine
+        fitting = self.write([], [*splits.estimation, *splits.predictor])
+        queries = [*splits.estimation, *splits.predictor, *splits.validation]
+        self.traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, self.sites)
+        for prompts in (fitting, self.validation):
+            engine.retain(prompts, self.sites)
+        self.fitter = Fitter(
+            self.traces,
+            estimation=len(splits.estimation),
+            predictor=len(splits.predictor),
+            seed=self.settings.seed,
+            edited_states=lambda edit, sites: engine.states(fitting, sites, edit),
+        )
+        self.search = Search(
+            self.fitter, self.sites, self.protocol, lambda edits: engine.grade(self.validation, edits, self.metric)
+        )
+        contexts = self.validation, self.write(splits.demos, splits.validation)
+        self.baselines = [engine.grade(prompts, [None], self.metric).correct[0] for prompts in contexts]
+
+    def choose(self) -> dict[str, Trial]:
+        best: dict[str, Trial] = {}
+        for name in FAMILIES:
+            place, selection = name.split("_")
+            with self.stages.stage(_searching(name)):
+                if place == "local":
+                    best[name] = self.search.local(conditional=selection == "conditional")
+                else:
+                    best[name] = self.search.multi(best[f"local_{selection}"])
+        return best
+
+    def recovery(self, recipe: Recipe) -> float | None:
+        """On validation; None if the recipe was not tried."""
+        trial = self.search.trials.get(recipe)
+        return statistics.recovery(trial.correct, *self.baselines) if trial else None
+
+    def kappa(self, local_static: Trial) -> float | None:
+        if self.recovery(local_static.recipe) is None:
+            return None
+        return dispersion(torch.tensor([self.recovery(probe.recipe) for probe in self.search.probes(local_static)]))
+
+    def additive_fit(self, edit: Intervention) -> float | None:
+        """How much of the way to the explicit state the edit takes the last block's output, on validation."""
+        last, held_out = self.sites[-1], slice(self.fitter.predictor.stop, None)
+        edited = self.engine.states(self.validation, [last], edit)[last]
+        return r_squared(self.traces.explicit[last][held_out], edited, self.traces.zero_shot[last][held_out])
+
+    def seconds_per_query(self, edit: Intervention) -> float:
+        states = {site: states[:1].to(self.engine.anatomy.device) for site, states in self.traces.zero_shot.items()}
+
+        def apply() -> None:
+            for site, value in edit.values(states[edit.reads] if edit.reads else None).items():
+                edit.combine(states[site], value).cpu()
+
+        return min(timeit.repeat(apply, number=10, repeat=10)) / 10
+
+
+def _searching(family: str) -> str:
+    return f"Searching {family.replace('_', ' ')} edits"
+
+
+def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis:
+    run = _Run(model, episode, stages)
+    splits, settings, engine = episode.splits, episode.settings, run.engine
+    with stages.stage(f"Tracing {len(splits.queries) - len(splits.test)} queries"):
+        run.trace()
+    best = run.choose()
+    by_merit = sorted(best, key=lambda name: best[name].merit, reverse=True)
+    edits = {name: run.fitter.build(trial.recipe) for name, trial in best.items()}
+    for edit in edits.values():
+        edit.identity, edit.format = ModelIdentity.of(engine.anatomy), episode.prompter.format
+    recoveries = {name: run.recovery(best[name].recipe) for name in by_merit}
+    chosen, reason = select(recoveries, {name: edit.nbytes for name, edit in edits.items()}, settings.target)
+
+    with stages.stage("Computing diagnostics"):
+        sample = run.write(splits.demos, splits.estimation[:_NOISE_QUERIES])
+        noise = rounding_noise(engine, sample, run.sites, seed=settings.seed)
+        diagnostics = site_profile(run.fitter, run.protocol.predictors[0], run.recovery, noise)
+        kappa = run.kappa(best["local_static"])
+        fit_add, recovery_add = run.additive_fit(edits[by_merit[0]]), recoveries[by_merit[0]]
+
+    with stages.stage(f"Answering {len(splits.test)} test queries"):
+        answers = engine.answer(run.write([], splits.test), [None, *edits.values()])
+        predictions = dict(zip(["zero_shot", *edits], answers, strict=True))
+        predictions[EXPLICIT] = engine.answer(run.write(splits.demos, splits.test), [None])[0]
+
+    correct = {name: list(map(run.metric.correct, texts, splits.test)) for name, texts in predictions.items()}
+    contexts = ("zero_shot", EXPLICIT)
+    baselines = correct["zero_shot"], correct[EXPLICIT]
+    clusters, validation_clusters = ([group_key(query) for query in part] for part in (splits.test, splits.validation))
+    families = {
+        name: Family(
+            recipe=best[name].recipe,
+            rank=getattr(edit, "rank", 0),
+            norm=run.fitter.norm(edit),
+            accuracy=statistics.accuracy(correct[name], clusters),
+            recovery=statistics.recovery(correct[name], *baselines),
+            recovery_interval=statistics.recovery_interval(correct[name], *baselines, clusters, seed=settings.seed),
+            validation_accuracy=statistics.accuracy(best[name].correct, validation_clusters),
+            validation_recovery=recoveries[name],
+            cost=Cost(edit.nbytes, run.seconds_per_query(edit), stages.seconds[_searching(name)]),
+            intervention=edit,
+        )
+        for name, edit in edits.items()
+    }
+    accuracy = {name: statistics.accuracy(correct[name], clusters) for name in contexts}
+    return Diagnosis(
+        task=episode.task,
+        environment=_environment(engine),
+        settings=settings,
+        format=episode.prompter.format,
+        splits=splits,
+        accuracy=accuracy,
+        validation_accuracy={
+            name: statistics.accuracy(marks, validation_clusters)
+            for name, marks in zip(contexts, run.baselines, strict=True)
+        },
+        families=families,
+        recommendation=Recommendation(
+            chosen,
+            reason,
+            families[chosen].accuracy if chosen in families else accuracy[EXPLICIT],
+            statistics.recovery(correct[chosen], *baselines),
+            families[chosen].recovery_interval if chosen in families else None,
+        ),
+        diagnostics=diagnostics,
+        kappa=kappa,
+        fit_add=fit_add,
+        g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
+        length_mismatch=run.traces.length_mismatch,
+        predictions=predictions,
+        seconds=dict(stages.seconds),
+    )
+
+
+def _environment(engine: Engine) -> dict[str, str]:
+    model = engine.anatomy.model
+    return {
+        "model": model.config.name_or_path or type(model).__name__,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": str(engine.anatomy.device),
+        **{package: version(package) for package in ("interv", "torch", "transformers")},
+    }

@@ -1,0 +1,88 @@
+"""What a diagnosis finds."""
+
+from dataclasses import dataclass, field
+
+from interv.hooks.sites import Site
+from interv.interventions.base import Intervention
+from interv.tasks.format import PromptFormat
+from interv.tasks.splits import Splits
+from interv.theory.fitting import Recipe
+from interv.theory.settings import Settings
+from interv.theory.statistics import Accuracy, Interval
+
+EXPLICIT = "explicit"
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: int
+    seconds_per_query: float  # the edit's own arithmetic, on one row
+    seconds_to_fit: float  # its search, not counting the traces that all families share
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family's best edit on validation, and how it then did on the test queries."""
+
+    recipe: Recipe
+    rank: int
+    norm: float
+    accuracy: Accuracy
+    recovery: float | None
+    recovery_interval: Interval | None
+    validation_accuracy: Accuracy
+    validation_recovery: float | None
+    cost: Cost
+    intervention: Intervention = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SiteDiagnostics:
+    site: Site
+    contrast: str
+    norm: float  # of the change, root-mean-square over queries
+    rank: int
+    effective_rank: float | None
+    reconstruction: float | None
+    sharedness: float | None
+    predictor_r2: float | None
+    static_recovery: float | None  # on validation, at scale 1; None if not tried
+    conditional_recovery: float | None
+    noise_floor: float | None  # rounding's share of `norm`; None in float32 or better
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    family: str  # "explicit" on abstaining
+    reason: str  # "reached_target", "most_accurate", "missed_target" or "no_gain"
+    accuracy: Accuracy
+    recovery: float | None
+    recovery_interval: Interval | None
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Accuracies and recoveries are on the test split unless their name says validation."""
+
+    task: str
+    environment: dict[str, str]
+    settings: Settings
+    format: PromptFormat
+    splits: Splits
+    accuracy: dict[str, Accuracy]  # zero_shot and explicit
+    validation_accuracy: dict[str, Accuracy]
+    families: dict[str, Family]
+    recommendation: Recommendation
+    diagnostics: list[SiteDiagnostics]
+    kappa: float | None
+    fit_add: float | None
+    g_add: float | None
+    length_mismatch: list[int]
+    predictions: dict[str, list[str]]  # the test answers of zero_shot, explicit and each family
+    seconds: dict[str, float]
+
+    @property
+    def intervention(self) -> Intervention | None:
+        """The recommended edit, or None on abstaining."""
+        family = self.families.get(self.recommendation.family)
+        return family.intervention if family else None

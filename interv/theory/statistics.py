@@ -1,0 +1,63 @@
+"""Accuracy and recovery, with 95% intervals. Queries that share an image or an input count as one cluster."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+LEAST_GAIN = 0.05
+_RESAMPLES = 10_000
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    value: float
+    interval: Interval
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.0%} ({self.interval[0]:.0%} to {self.interval[1]:.0%})"
+
+
+def _by_cluster(values: ArrayLike, clusters: Sequence[Hashable]) -> np.ndarray:
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(clusters))}
+    return np.bincount([numbers[key] for key in clusters], weights=np.asarray(values, dtype=float))
+
+
+def accuracy(correct: ArrayLike, clusters: Sequence[Hashable]) -> Accuracy:
+    """Wilson's interval, on a sample size reduced by the clusters' design effect."""
+    right, sizes, n = _by_cluster(correct, clusters), _by_cluster(np.ones(len(clusters)), clusters), len(clusters)
+    value = right.sum() / n
+    # With all answers alike the correlation within clusters is unknown, so assume that it is complete.
+    effect = ((right - value * sizes) ** 2).sum() / (n * value * (1 - value)) if 0 < value < 1 else sizes @ sizes / n
+    effective = max(1, round(n / max(1, effect)))
+    low, high = stats.binomtest(round(value * effective), effective).proportion_ci(method="wilson")
+    return Accuracy(float(value), (float(min(low, value)), float(max(high, value))), n)
+
+
+def recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> float | None:
+    """The edit's share of the demonstrations' gain, not clipped. None if they gain under 5 points."""
+    ours, base, theirs = (np.asarray(each, dtype=float) for each in (edited, zero_shot, explicit))
+    gain = theirs.sum() - base.sum()
+    return float((ours.sum() - base.sum()) / gain) if gain / len(base) >= LEAST_GAIN else None
+
+
+def recovery_interval(
+    edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike, clusters: Sequence[Hashable], *, seed: int
+) -> Interval | None:
+    """A paired percentile bootstrap over clusters. None where the gain is too uncertain to bound the ratio."""
+    if recovery(edited, zero_shot, explicit) is None:
+        return None
+    ours, base, theirs = (_by_cluster(each, clusters) for each in (edited, zero_shot, explicit))
+    draws = np.random.default_rng(seed).integers(len(base), size=(_RESAMPLES, len(base)))
+    regained, gain = (ours - base)[draws].sum(axis=1), (theirs - base)[draws].sum(axis=1)
+    # A resample without a gain has no ratio. It counts against both ends rather than being dropped.
+    low, high = (
+        np.quantile(np.divide(regained, gain, out=np.full(_RESAMPLES, worst), where=gain > 0), level, method="nearest")
+        for worst, level in ((-np.inf, 0.025), (np.inf, 0.975))
+    )
+    return (float(low), float(high)) if np.isfinite([low, high]).all() else None
