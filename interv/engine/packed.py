@@ -114,8 +114,10 @@ class Packed:
 
             def rest(chunk: slice) -> None:
                 query, edit = np.array(going[chunk]).T
-                begun = [(int(token),) for token in best[edit, query]]
-                done = self._continue(branches, edits, query, edit, begun, lambda q, ids: unfinished(part.start + q, ids))
+                begun: list[tuple[int, ...]] = [(int(token),) for token in best[edit, query]]
+                done = self._continue(
+                    branches, edits, query, edit, begun, lambda q, ids: unfinished(part.start + q, ids)
+                )
                 for q, e, ids in zip(query, edit, done, strict=True):
                     answers[e][part.start + q] = ids
 
@@ -145,7 +147,9 @@ class Packed:
             if branches is None or not sites <= branches.states.keys():
                 ids = [prompt.ids[length:] for prompt in prompts[part]]
                 images = self.features.of([each for prompt in prompts[part] for each in prompt.pictures[pictures:]])
-                branches = Branches(self.blocks, prefix(), ids, images, depth=depth, record=sites, keep=bool(edits or retained))
+                branches = Branches(
+                    self.blocks, prefix(), ids, images, depth=depth, record=sites, keep=bool(edits or retained)
+                )
                 if retained and sum(b.nbytes for b in (branches, *retained.batches.values())) <= _RETAINED_BYTES:
                     retained.batches[part.start, part.stop] = branches
             work(part, branches)
@@ -162,7 +166,9 @@ class Packed:
         self.blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth))
         return attention.segment
 
-    def _first_step(self, part: slice, total: int, branches: Branches, edits: Edits, watched: Tensor) -> tuple[Tensor, Tensor]:
+    def _first_step(
+        self, part: slice, total: int, branches: Branches, edits: Edits, watched: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """By edit and query, the likeliest first token and the log-probabilities of the query's `watched` tokens."""
         best = torch.empty(len(edits), len(watched), dtype=torch.long)
         logprobs = torch.empty(len(edits), *watched.shape)

@@ -100,7 +100,8 @@ class Plain:
     ) -> tuple[list[tuple[int, ...]], Tensor]:
         rows, width = inputs["input_ids"].shape
         answers: list[tuple[int, ...]] = [()] * rows
-        going, first = [True] * rows, []
+        going = [True] * rows
+        first: list[Tensor] = []
 
         def watch(_ids: Tensor, scores: Tensor) -> Tensor:
             first.extend([] if first else [scores.float().log_softmax(dim=-1).cpu()])

@@ -1,6 +1,7 @@
 """A layout resolved against one loaded model: its modules, its widths, and hooks on its sites."""
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ class Anatomy:
         self.layout, self.vision = find_layouts(root.config)
         self.base: Any = root.base_model  # takes token ids, whatever head is on top
         self.stack: Any = self.base.get_submodule(self.vision.stack) if self.vision else self.base
-        self.config = self.stack.config
-        self.blocks: list[nn.Module] = list(self.stack.get_submodule(self.layout.blocks))
+        self.config: Any = self.stack.config
+        self.blocks: list[nn.Module] = list(attrgetter(self.layout.blocks)(self.stack))
         self.hidden_size: int = self.config.hidden_size
         self.image_token_id: int | None = root.config.image_token_id if self.vision else None
 

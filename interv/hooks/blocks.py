@@ -73,7 +73,7 @@ class Blocks:
         embeddings = self.anatomy.stack.get_input_embeddings()(ids.to(self.anatomy.device))
         if images:
             features = torch.cat(list(images)).to(embeddings)
-            embeddings[(ids == self.anatomy.image_token_id).to(embeddings.device)] = features
+            embeddings[torch.as_tensor(ids == self.anatomy.image_token_id, device=embeddings.device)] = features
         return embeddings
 
     def image_features(self, inputs: dict[str, Tensor]) -> Float[Tensor, "token width"]:

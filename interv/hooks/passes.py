@@ -59,12 +59,12 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def follow(anatomy: Anatomy, on_pass: Callable[[Pass | None], None], check: Callable[[], None]) -> Iterator[None]:
     """Call `on_pass` with each pass as it starts and with None as it ends. `check` may refuse a call first."""
-    generations: list[Generation] = []
+    generations: list[Generation | None] = [None]
     names = list(inspect.signature(type(anatomy.base).forward).parameters)[1:]
 
     def before(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         check()
-        on_pass(_describe(anatomy, dict(zip(names, args, strict=False)) | kwargs, (generations or [None])[-1]))
+        on_pass(_describe(anatomy, dict(zip(names, args, strict=False)) | kwargs, generations[-1]))
 
     with ExitStack() as stack:
         stack.enter_context(anatomy.base.register_forward_pre_hook(before, with_kwargs=True))

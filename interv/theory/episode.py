@@ -37,7 +37,9 @@ def plan_episode(
     examples = [*splits.demos, *splits.queries]
     listed = any(example.options for example in examples)
     if listed and settings.scoring not in (None, "options"):
-        raise IntervError(f"The task lists options, so scoring={settings.scoring!r} does not apply. Remove one or other.")
+        raise IntervError(
+            f"The task lists options, so scoring={settings.scoring!r} does not apply. Remove one or other."
+        )
     scoring = "options" if listed else settings.scoring or "exact"
     format = PromptFormat(
         template=default_template(config) if settings.template is None else settings.template,

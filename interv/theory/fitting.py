@@ -108,9 +108,13 @@ class Fitter:
 
     def _edit(self, changes: States, ranks: dict[Site, int], recipe: Recipe) -> Intervention:
         if recipe.predictor is None:
-            return Static({site: change[self.estimation].double().mean(dim=0).float() for site, change in changes.items()})
+            return Static(
+                {site: change[self.estimation].double().mean(dim=0).float() for site, change in changes.items()}
+            )
         spaces = {
-            site: self.subspace(site, recipe.contrast) if recipe.fit == "separate" else Subspace.fit(change[self.estimation])
+            site: self.subspace(site, recipe.contrast)
+            if recipe.fit == "separate"
+            else Subspace.fit(change[self.estimation])
             for site, change in changes.items()
         }
         reads = read_site(recipe.sites[0])

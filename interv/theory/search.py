@@ -54,12 +54,16 @@ class Search:
 
     def local(self, *, conditional: bool) -> Trial:
         predictor = self.protocol.predictors[0] if conditional else None
-        screened = self.run(Recipe((s,), contrast, predictor) for contrast in self.protocol.contrasts for s in self.sites)
+        screened = self.run(
+            Recipe((s,), contrast, predictor) for contrast in self.protocol.contrasts for s in self.sites
+        )
         # A site that is too weak at scale 1 to get answers right still shows in the log-probability.
         likeliest = sorted(screened, key=lambda trial: trial.logprob, reverse=True)
         shortlist = [*ranked(screened)[:_SHORTLIST], *likeliest[:_SHORTLIST]]
         scaled = self.run(replace(trial.recipe, scale=scale) for trial in shortlist for scale in self.protocol.scales)
-        return ranked(self.run(variant for trial in ranked(scaled)[:_SHORTLIST] for variant in self._variants(trial)))[0]
+        return ranked(self.run(variant for trial in ranked(scaled)[:_SHORTLIST] for variant in self._variants(trial)))[
+            0
+        ]
 
     def probes(self, local: Trial) -> list[Trial]:
         """The static edit at each attention and MLP output alone, with the contrast and norm of `local`."""
@@ -78,7 +82,9 @@ class Search:
             strongest = [trial.recipe.sites[0] for trial in ranked(alone)]
             for count in SITE_COUNTS:
                 sites = tuple(sorted(strongest[:count], key=lambda site: site.order))
-                recipes += [Recipe(sites, contrast, predictor, fit=fit, rank=rank) for fit in self.protocol.multi_site_fits]
+                recipes += [
+                    Recipe(sites, contrast, predictor, fit=fit, rank=rank) for fit in self.protocol.multi_site_fits
+                ]
         leaders = ranked(self.run(self.fitter.matched(recipe, norm) for recipe in recipes))[:2]
         variants = (variant for trial in leaders for variant in self._variants(trial))
         return ranked(self.run(self.fitter.matched(variant, norm) for variant in variants))[0]

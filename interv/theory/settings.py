@@ -22,7 +22,11 @@ class Protocol:
 
 PROTOCOLS = {
     "default": Protocol(
-        ("total", "mapping"), (0.5, 0.75, 1, 1.5, 2, 4), ("last", "answer"), ("ridge", "mlp"), ("separate", "sequential")
+        ("total", "mapping"),
+        (0.5, 0.75, 1, 1.5, 2, 4),
+        ("last", "answer"),
+        ("ridge", "mlp"),
+        ("separate", "sequential"),
     ),
     "paper": Protocol(("mapping",), (1,), ("last",), ("mlp",), ("separate",)),
 }
