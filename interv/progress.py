@@ -16,6 +16,9 @@ class Stages:
         self.seconds: dict[str, float] = {}
         self.advance: Callable[[float], None] = lambda _: None  # takes the fraction done of the current run
 
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True, emoji=False)
+
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start, before = time.perf_counter(), self.advance

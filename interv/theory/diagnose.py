@@ -120,8 +120,8 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
 
     with stages.stage(f"Answering {len(splits.test)} test queries"):
         answers = engine.answer(run.write([], splits.test), [None, *edits.values()])
-        predictions = dict(zip(["zero_shot", *edits], answers, strict=True))
-        predictions[EXPLICIT] = engine.answer(run.write(splits.demos, splits.test), [None])[0]
+        answers[1:1] = engine.answer(run.write(splits.demos, splits.test), [None])
+        predictions = dict(zip(["zero_shot", EXPLICIT, *edits], answers, strict=True))
 
     correct = {name: list(map(run.metric.correct, texts, splits.test)) for name, texts in predictions.items()}
     contexts = ("zero_shot", EXPLICIT)
@@ -167,6 +167,10 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         fit_add=fit_add,
         g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
         length_mismatch=run.traces.length_mismatch,
+        prompts={
+            name: episode.prompter.text(demos, splits.test[0])
+            for name, demos in zip(contexts, ([], splits.demos), strict=True)
+        },
         predictions=predictions,
         seconds=dict(stages.seconds),
     )

@@ -78,6 +78,7 @@ class Diagnosis:
     fit_add: float | None
     g_add: float | None
     length_mismatch: list[int]
+    prompts: dict[str, str]  # the first test query, zero_shot and explicit
     predictions: dict[str, list[str]]  # the test answers of zero_shot, explicit and each family
     seconds: dict[str, float]
 

@@ -28,9 +28,9 @@ class Trial:
     logprob: float
 
     @property
-    def merit(self) -> tuple[int, float]:
-        """Whole answers decide, and the gold answer's log-probability breaks ties."""
-        return int(self.correct.sum()), self.logprob
+    def merit(self) -> tuple[int, bool, float]:
+        """Whole answers decide. Ties go to an edit that acts once, then to the gold answer's log-probability."""
+        return int(self.correct.sum()), self.recipe.at == "last", self.logprob
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:

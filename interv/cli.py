@@ -1,0 +1,163 @@
+"""The `interv` command. Torch is imported only once the arguments and the task file have passed."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import interv as iv
+from interv.errors import IntervError
+from interv.files import write_atomically
+from interv.report import folder
+from interv.tasks.splits import split
+from interv.theory.settings import BEST, Settings
+
+BUILT_IN = "scenes"
+
+app = typer.Typer(
+    help="Find out whether an edit to a model's activations can replace its demonstrations.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Columns = Annotated[
+    list[str] | None, Option(metavar="OURS=YOURS", help="Map a column, as in input=question. Repeatable.")
+]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+
+
+@app.command()
+def diagnose(
+    task: Annotated[
+        Path, Argument(help=f"A task file, a folder of class folders, or '{BUILT_IN}' for the built-in task.")
+    ],
+    model: Annotated[str, Option(help="A Hugging Face model name, or a model folder.")],
+    out: Annotated[Path, Option(help="The folder for the report and the intervention.")],
+    shots: Annotated[int, Option(help="Demonstrations.")] = Settings.shots,
+    seed: Annotated[int, Option(help="Draws the demonstrations and the splits.")] = Settings.seed,
+    queries: Annotated[int, Option(help="The most queries in each of the four splits.")] = Settings.queries,
+    target: Annotated[str, Option(help=f"The recovery to reach, or '{BEST}' for the most accurate edit.")] = str(
+        Settings.target
+    ),
+    template: Annotated[str | None, Option(help=r"Such as 'Q: {input}\nA: {output}\n\n', or 'chat'.")] = None,
+    scoring: Annotated[str | None, Option(help="exact (the default), loose or options.")] = None,
+    protocol: Annotated[str, Option(help="default or paper.")] = Settings.protocol,
+    counterfactuals: Annotated[
+        int, Option(help="Sets of demonstrations with swapped outputs.")
+    ] = Settings.counterfactuals,
+    image_size: Annotated[int | None, Option(help="In pixels. By default the encoder's own.")] = None,
+    tiling: Annotated[bool, Option(help="Let the processor cut images into tiles.")] = False,
+    alpha: Annotated[
+        float | None, Option(help=f"For '{BUILT_IN}': the share of queries that ask for the shape.")
+    ] = None,
+    column: Columns = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Recommend the cheapest edit that replaces a task's demonstrations, or abstain."""
+    settings = Settings(
+        shots=shots,
+        seed=seed,
+        queries=queries,
+        target=_target(target),
+        template=template and _unescaped(template),
+        scoring=scoring,
+        protocol=protocol,
+        counterfactuals=counterfactuals,
+        image_size=image_size,
+        tiling=tiling,
+    )
+    if str(task) == BUILT_IN and not task.exists():
+        examples = iv.scenes(shots + 4 * queries, alpha=alpha or 0, seed=seed)
+    elif alpha is not None:
+        raise IntervError(f"--alpha goes with the built-in task, and {task} names a file or folder here. Remove it.")
+    else:
+        examples = iv.Task.from_file(task, columns=_columns(column))
+    split(examples, shots=shots, queries=queries, seed=seed)  # refuses a task that is too small
+    folder.require_writable(out)
+
+    from interv.engine.loading import load_processor, load_weights
+    from interv.report.report import run
+    from interv.theory.episode import plan_episode
+
+    config, processor = load_processor(model)
+    episode = plan_episode(config, processor, examples, settings)
+    report = run(load_weights(model, config, device=device, dtype=dtype), episode, progress=True)
+    try:
+        report.save(out)
+    finally:
+        print(f"\n{report}")
+    written = [folder.PAGE, folder.JSON, *([] if report.intervention is None else [folder.INTERVENTION])]
+    print(f"\nSaved in {out}: {', '.join(written)}")
+
+
+@app.command()
+def apply(
+    intervention: Annotated[Path, Argument(help="A saved intervention, or the folder of a diagnosis.")],
+    queries: Annotated[
+        Path | None, Argument(help="A task file, which needs no outputs, or a folder of images.")
+    ] = None,
+    query: Annotated[list[str] | None, Option(help="An input, instead of a file. Repeatable.")] = None,
+    image: Annotated[Path | None, Option(help="An image to ask about, instead of a file.")] = None,
+    model: Annotated[str | None, Option(help="By default the model that the intervention names.")] = None,
+    out: Annotated[Path | None, Option(help="A new JSON Lines file for the queries with their answers.")] = None,
+    column: Columns = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Answer new queries with a saved intervention and no demonstrations. Prints one answer a line."""
+    if (queries is None) == (not query and image is None):
+        raise IntervError("Give the queries either as a file or with --query and --image.")
+    if queries is None:
+        asked = iv.Task(iv.Example(text, image=image) for text in query or [""])
+    else:
+        asked = iv.Task.from_file(queries, columns=_columns(column), labelled=False)
+    if out is not None:
+        if out.exists():
+            raise IntervError(f"{out} exists. Choose another name for --out, or remove it.")
+        folder.require_writable(out.parent)
+    edit = iv.load(intervention / folder.INTERVENTION if intervention.is_dir() else intervention)
+    if not (name := model or (edit.identity and edit.identity.name)):
+        raise IntervError(f"{intervention} does not name its model. Give it with --model.")
+
+    answers = iv.predict(*iv.load_model(name, device=device, dtype=dtype), asked, intervention=edit)
+    if out is not None:
+        rows = [
+            {"input": each.input} | ({"image": str(each.image)} if each.image else {}) | {"answer": answer}
+            for each, answer in zip(asked, answers, strict=True)
+        ]
+        write_atomically(out, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    for answer in answers:
+        print("\\n".join(answer.splitlines()))
+
+
+def _target(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _unescaped(template: str) -> str:
+    """Shells pass a backslash and an n where the user means a line break."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t", "\\": "\\"}[match[1]], template)
+
+
+def _columns(pairs: list[str] | None) -> dict[str, str]:
+    if bad := [pair for pair in pairs or () if "=" not in pair]:
+        raise IntervError(f"--column {bad[0]} needs our name and yours, as in --column input=question.")
+    return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="interv")
+    except (IntervError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""A diagnosis as words, JSON and a page."""

@@ -1,0 +1,138 @@
+"""A diagnosis in plain words. The terminal and the page share these sentences."""
+
+import textwrap
+from dataclasses import dataclass
+
+from interv.tasks.metrics import METRICS
+from interv.theory.fitting import Recipe
+from interv.theory.results import EXPLICIT, Diagnosis
+from interv.theory.settings import BEST
+from interv.theory.statistics import LEAST_GAIN, Accuracy, Interval
+
+FAMILIES = {
+    "local_static": "one fixed vector",
+    "local_conditional": "a vector predicted from each query",
+    "multi_static": "fixed vectors at several sites",
+    "multi_conditional": "vectors predicted from each query, at several sites,",
+}
+_TIMINGS = {"last": "once, at the last prompt token", "answer": "at the last prompt token and every generated one"}
+_CONTRASTS = {"total": "demonstrations less zero-shot", "mapping": "demonstrations less their counterfactuals"}
+_LEAST = f"{LEAST_GAIN * 100:.0f} points"
+_NOISY = 0.1  # rounding's share of a change
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of the table of test results."""
+
+    name: str
+    accuracy: Accuracy
+    recovery: str
+    recommended: bool
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    advice, demos = diagnosis.recommendation, f"the {diagnosis.settings.shots} demonstrations"
+    if advice.reason == "no_gain":
+        return f"No edit is recommended: the model did not learn the task from {demos}."
+    if advice.family == EXPLICIT:
+        return f"Keep {demos}: no edit that was tried replaces them."
+    edit = FAMILIES[advice.family].capitalize()
+    if advice.reason == "most_accurate":
+        return f"{edit} came closest to replacing {demos}." if _short(diagnosis) else f"{edit} can replace {demos}."
+    if _short(diagnosis):
+        return f"{edit} replaced {demos} on validation, but the test queries do not confirm it."
+    return f"{edit} can replace {demos}."
+
+
+def _short(diagnosis: Diagnosis) -> bool:
+    """Whether the recommended edit misses the target on the test queries, or they cannot say."""
+    settings, recovery = diagnosis.settings, diagnosis.recommendation.recovery
+    return recovery is None or recovery < float(type(settings).target if settings.target == BEST else settings.target)
+
+
+def reasons(diagnosis: Diagnosis) -> list[str]:
+    advice, target, validation = diagnosis.recommendation, diagnosis.settings.target, diagnosis.validation_accuracy
+    n = validation[EXPLICIT].n
+    if advice.reason == "no_gain":
+        return [
+            f"On {n} validation queries it scored {validation[EXPLICIT]} with them and {validation['zero_shot']} "
+            f"without. With a gain under {_LEAST} there is nothing to recover. Try more shots, "
+            "another template or a larger model."
+        ]
+    if advice.family == EXPLICIT:
+        name, best = max(diagnosis.families.items(), key=lambda item: item[1].validation_accuracy.value)
+        wanted = "" if target == BEST else f", and the target is {target}"
+        recovered = f"{best.validation_recovery:.2f} of their gain on {n} validation queries"
+        return [f"The best, {name}, recovered {recovered}{wanted}."]
+    family = diagnosis.families[advice.family]
+    merit = "most accurate family" if target == BEST else f"cheapest family to reach the target of {target}"
+    return [
+        f"Recommended: {advice.family}, the {merit}. It recovered {family.validation_recovery:.2f} of their gain on "
+        f"{n} validation queries.",
+        describe(family.recipe),
+    ]
+
+
+def describe(recipe: Recipe) -> str:
+    predictor = f", with a {recipe.predictor.replace('mlp', 'two-layer')} predictor" if recipe.predictor else ""
+    return (
+        f"It is added at {', '.join(site.name for site in recipe.sites)}, {_TIMINGS[recipe.at]}. It comes from the "
+        f"{recipe.contrast} contrast ({_CONTRASTS[recipe.contrast]}) at scale {recipe.scale:.2g}{predictor}."
+    )
+
+
+def caption(diagnosis: Diagnosis) -> str:
+    scoring = METRICS[str(diagnosis.settings.scoring)].description
+    return f"Test queries: n = {diagnosis.accuracy[EXPLICIT].n}, with 95% intervals. Scored by {scoring}."
+
+
+def rows(diagnosis: Diagnosis) -> list[Row]:
+    chosen = diagnosis.recommendation
+    return [
+        Row("zero-shot", diagnosis.accuracy["zero_shot"], "", False),
+        Row(f"{diagnosis.settings.shots} shots", diagnosis.accuracy[EXPLICIT], "", chosen.reason == "missed_target"),
+        *(
+            Row(name, family.accuracy, _recovery(family.recovery, family.recovery_interval), name == chosen.family)
+            for name, family in diagnosis.families.items()
+        ),
+    ]
+
+
+def _recovery(value: float | None, interval: Interval | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.2f} " + (f"({interval[0]:.2f} to {interval[1]:.2f})" if interval else "(unbounded)")
+
+
+def cautions(diagnosis: Diagnosis) -> list[str]:
+    notes = []
+    if diagnosis.recommendation.reason != "no_gain" and diagnosis.recommendation.recovery is None:
+        notes.append(f"On the test queries the demonstrations gain under {_LEAST}, so recovery is undefined there.")
+    if mismatch := max(map(abs, diagnosis.length_mismatch)):
+        notes.append(
+            f"The counterfactual prompts differ in length from the real one by up to {mismatch} "
+            f"token{'s' * (mismatch > 1)}, so the mapping contrast includes a shift of position."
+        )
+    floors = [row.noise_floor for row in diagnosis.diagnostics if row.noise_floor is not None]
+    if noisy := sum(floor > _NOISY for floor in floors):
+        notes.append(
+            f"In {diagnosis.environment['dtype']}, rounding is over {_NOISY:.0%} of the change in {noisy} of "
+            f"{len(floors)} rows of the diagnostics. Use float32 before you interpret those."
+        )
+    return notes
+
+
+def verdict(diagnosis: Diagnosis) -> str:
+    table = [f"  {'':<19}{'accuracy':<21}recovery"] + [
+        f"{'*' if row.recommended else ' '} {row.name:<19}{row.accuracy!s:<21}{row.recovery}".rstrip()
+        for row in rows(diagnosis)
+    ]
+    blocks = [
+        [f"{diagnosis.task} on {diagnosis.environment['model']}"],
+        [headline(diagnosis), *reasons(diagnosis)],
+        [caption(diagnosis), *table],
+        cautions(diagnosis),
+    ]
+    return "\n\n".join("\n".join(textwrap.fill(line, _WIDTH) for line in block) for block in blocks if block)
