@@ -27,8 +27,9 @@ class Anatomy:
         self.model: Any = root
         self.layout, self.vision = find_layouts(root.config)
         self.base: Any = root.base_model  # takes token ids, whatever head is on top
-        self.stack: Any = self.base.get_submodule(self.vision.stack) if self.vision else self.base
-        self.config: Any = self.stack.config
+        stack: Any = self.base.get_submodule(self.vision.stack) if self.vision else self.base
+        config: Any = stack.config
+        self.stack, self.config = stack, config
         self.blocks: list[nn.Module] = list(attrgetter(self.layout.blocks)(self.stack))
         self.hidden_size: int = self.config.hidden_size
         self.image_token_id: int | None = root.config.image_token_id if self.vision else None

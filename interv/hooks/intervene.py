@@ -13,7 +13,6 @@ from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy, Visitor
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.passes import Pass
-from interv.hooks.record import slots
 from interv.hooks.session import Listener, PromptLengths, listen
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, Tokens, per_row
@@ -57,7 +56,7 @@ class _Editor(Listener):
 
     def __init__(self, edit: Edit, prompt_lengths: PromptLengths) -> None:
         super().__init__(edit.at, prompt_lengths)
-        self.edit = edit
+        self.edit, self.reads_prompt_end = edit, edit.reads is not None
         self.values: Mapping[Site, Tensor] | None = None
 
     def visitors(self) -> list[tuple[Site, Visitor]]:
@@ -67,7 +66,7 @@ class _Editor(Listener):
     def begin(self, current: Pass, tokens: Tokens, selected: Tensor, *, continues: bool) -> None:
         if not continues:
             self.values = None if self.edit.reads else self.edit.values(None)
-        self.tokens, self.selected, self.repeats_rows = tokens, selected, current.generation is not None
+        self.tokens = tokens
         self.here = selected[:, current.past :, None]
         count = int(self.here.sum())
         self.nowhere, self.everywhere = count == 0, count == self.here.numel()
@@ -94,15 +93,14 @@ class _Editor(Listener):
         """The value, broadcastable against this pass's [batch, token, width]."""
         if value.ndim == 1:
             return value
-        rows = len(self.selected)
-        if len(value) not in (1, rows) and not self.repeats_rows:
-            raise IntervError(f"The batch has {rows} rows, but the value at {site} has {len(value)}.")
-        value = per_row(value, rows, f"the value at {site}")
+        rows = len(self.here)
+        prompts = rows if self.edit.reads else self.tokens.prompts  # predicted values come one a row
+        value = per_row(value, rows, prompts, f"the value at {site}")
         if value.ndim == 2:
             return value[:, None]
-        places = slots(self.at, self.selected).to(value.device)
-        needed = int(places.max()) + 1
-        if needed > value.shape[1] or (needed < value.shape[1] and not self.tokens.growing):
+        places, count = self.tokens.slots(self.at).to(value.device), self.tokens.slot_count(self.at)
+        needed = count or int(places.max()) + 1
+        if needed > value.shape[1] or (count and count < value.shape[1]):
             raise IntervError(f"The value at {site} covers {value.shape[1]} tokens, but {needed} are selected.")
         return value.take_along_dim(places[:, self.tokens.past :, None].clamp(min=0), dim=1)
 

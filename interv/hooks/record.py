@@ -17,12 +17,6 @@ from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, Tokens
 
 
-def slots(at: Selector, selected: Bool[Tensor, "batch column"]) -> Tensor:
-    """Each column's place on a record's token axis: its own for "all", else its rank among the row's selected."""
-    whole = isinstance(at, str) and at == "all"
-    return (torch.ones_like(selected) if whole else selected).cumsum(dim=1) - 1
-
-
 @dataclass
 class _Piece:
     """The tokens kept from one pass, flattened."""
@@ -39,8 +33,10 @@ class Recording(Mapping[Site, Tensor]):
     Successive calls of the model add rows. `mask` marks the entries that hold a real, selected token.
     """
 
-    def __init__(self, sites: list[Site], *, single: bool) -> None:
-        self._sites, self._single = sites, single
+    def __init__(self, sites: list[Site], at: Selector) -> None:
+        self._sites = sites
+        self._single = isinstance(at, int) or (isinstance(at, str) and at == "last")
+        self._positions = len(at) if isinstance(at, tuple) else 0
         self._pieces: list[_Piece] = []
         self._rows = 0
 
@@ -61,9 +57,9 @@ class Recording(Mapping[Site, Tensor]):
         values = torch.cat(parts)
         rows = torch.cat([piece.rows for piece in self._pieces]).to(values.device)
         places = torch.cat([piece.slots for piece in self._pieces]).to(values.device)
-        if self._single and len(rows) != self._rows:
+        if self._single and sum(int(piece.valid.sum()) for piece in self._pieces) != self._rows:
             raise IntervError("Some rows never reached the selected token. Pass a list of positions and use .mask.")
-        whole = values.new_zeros(self._rows, int(places.max()) + 1, *values.shape[1:])
+        whole = values.new_zeros(self._rows, self._positions or int(places.max()) + 1, *values.shape[1:])
         whole[rows, places] = values
         return whole[:, 0] if self._single else whole
 
@@ -83,8 +79,7 @@ class Recording(Mapping[Site, Tensor]):
 class _Recorder(Listener):
     def __init__(self, sites: list[Site], at: Selector, prompt_lengths: PromptLengths, *, detach: bool) -> None:
         super().__init__(at, prompt_lengths)
-        single = isinstance(self.at, int) or (isinstance(self.at, str) and self.at == "last")
-        self.recording, self.detach = Recording(sites, single=single), detach
+        self.recording, self.detach = Recording(sites, self.at), detach
         self.index: tuple[Tensor, Tensor] | None = None
 
     def visitors(self) -> list[tuple[Site, Visitor]]:
@@ -95,20 +90,19 @@ class _Recorder(Listener):
         beams = generation.beams if generation else 1
         if not continues:
             self.first_row, self.seen = self.recording._rows, current.past
-            self.finished = torch.zeros_like(selected[:, :1])
             self.recording._rows += len(selected) // beams
         # Without a cache each step recomputes the columns before it, and those are already kept.
         fresh = torch.arange(selected.shape[1], device=selected.device) >= self.seen
         self.seen = selected.shape[1]
         keep = fresh & (selected | (isinstance(self.at, str) and self.at == "all"))
-        valid = selected & self._unfinished(current, generation, keep) if generation else selected
+        valid = selected & self._unfinished(generation, keep) if generation else selected
         rows, columns = keep[::beams].nonzero(as_tuple=True)
         self.index = (rows * beams, columns - current.past) if len(rows) else None
         if self.index:
-            places = slots(self.at, selected)[rows * beams, columns]
+            places = tokens.slots(self.at)[rows * beams, columns]
             self.recording._pieces.append(_Piece(rows + self.first_row, places, valid[rows * beams, columns]))
 
-    def _unfinished(self, current: Pass, generation: Generation, keep: Tensor) -> Tensor:
+    def _unfinished(self, generation: Generation, keep: Tensor) -> Tensor:
         """False where `generate` feeds a row only because other rows go on."""
         if (generation.beams > 1 or generation.speculative) and keep[:, generation.prompt_width :].any():
             raise IntervError(
@@ -116,10 +110,8 @@ class _Recorder(Listener):
                 "tokens only, or record a forward pass over the finished text with prompt_lengths=."
             )
         unfinished = torch.ones_like(keep)
-        if current.ids is not None and keep.shape[1] > generation.prompt_width:
-            newest = current.ids[:, -1:]
-            self.finished = self.finished | torch.isin(newest, newest.new_tensor(generation.end_ids))
-            unfinished[:, -1:] = ~self.finished
+        if generation.finished is not None:
+            unfinished[:, -1] = ~generation.finished
         return unfinished
 
     def _keep(self, site: Site, activation: Tensor) -> None:

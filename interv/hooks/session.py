@@ -13,7 +13,7 @@ from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy, Visitor
 from interv.hooks.passes import Pass, follow
 from interv.hooks.sites import Site
-from interv.hooks.tokens import Selector, Tokens, checked_selector
+from interv.hooks.tokens import Selector, Tokens, checked_selector, counts_from_prompt_end, per_row
 
 PromptLengths = int | Sequence[int] | Tensor | None
 
@@ -23,14 +23,22 @@ _OTHER_THREAD = (
 )
 
 
+def _checked_lengths(prompt_lengths: int | Sequence[int] | Tensor) -> Tensor:
+    lengths = torch.as_tensor(prompt_lengths)
+    if lengths.ndim > 1 or lengths.is_floating_point() or lengths.dtype == torch.bool or (lengths < 1).any():
+        raise IntervError("prompt_lengths= takes a whole number above 0, or one for each row.")
+    return lengths.reshape(-1).clone()
+
+
 class Listener(ABC):
     """What an open `record` or `intervene` does in each pass."""
 
     writes = False
+    reads_prompt_end = False
 
     def __init__(self, at: Selector, prompt_lengths: PromptLengths) -> None:
         self.at = checked_selector(at)
-        self.prompt_lengths = None if prompt_lengths is None else torch.as_tensor(prompt_lengths).reshape(-1)
+        self.prompt_lengths = None if prompt_lengths is None else _checked_lengths(prompt_lengths)
         self.previous: Pass | None = None
         self.matched = False
 
@@ -45,38 +53,49 @@ class Listener(ABC):
     def on_pass(self, current: Pass) -> None:
         tokens = self._tokens(current)
         previous = self.previous
-        if current.generation:
-            continues = previous is not None and previous.generation is current.generation
+        if current.generation and previous is not None and previous.generation:
+            continues = previous.generation is current.generation
         else:
             extends = previous is not None and previous.real.shape == (len(current.real), current.past)
-            continues = extends and self.prompt_lengths is not None
-            if extends and not continues and current.real.shape[1] == current.past + 1:
-                self._refuse_ambiguous_step()
+            continues = extends and self.prompt_lengths is not None and current.generation is None
+            if extends and self.prompt_lengths is None:
+                self._refuse_ambiguous_extension(current)
         selected = tokens.select(self.at)
         self.matched = self.matched or bool(selected[:, current.past :].any())
         self.previous = current
         self.begin(current, tokens, selected, continues=continues)
 
     def _tokens(self, current: Pass) -> Tokens:
-        lengths = current.real.sum(dim=1)
-        if current.generation:
-            width = current.generation.prompt_width
-            lengths = current.real[:, :width].sum(dim=1) + max(0, width - current.real.shape[1])  # chunked prefill
-        elif self.prompt_lengths is not None:
-            given = self.prompt_lengths.to(lengths)
-            if len(given) not in (1, len(lengths)) or (given < 1).any() or (given > lengths).any():
+        generation, (rows, columns) = current.generation, current.real.shape
+        prompts, width = (generation.prompts, generation.prompt_width) if generation else (rows, columns)
+        lengths = current.real[:, :width].sum(dim=1) + max(0, width - columns)  # a prefill may come in chunks
+        if self.prompt_lengths is not None:
+            given = per_row(self.prompt_lengths.to(lengths), rows, prompts, "prompt_lengths=")
+            if (given > lengths).any():
                 raise IntervError(
                     f"prompt_lengths={given.tolist()} does not fit rows of {lengths.tolist()} real tokens. "
                     "Give each row's number of prompt tokens, without padding."
                 )
-            lengths = given.expand_as(lengths)
-        return Tokens(current.real, current.image, lengths, current.past, growing=current.generation is not None)
+            lengths = given
+        growing = generation is not None
+        return Tokens(current.real, current.image, lengths, current.past, growing, prompts, width)
 
-    def _refuse_ambiguous_step(self) -> None:
-        if isinstance(self.at, str) and self.at in ("last", "prompt"):
+    def _refuse_ambiguous_extension(self, current: Pass) -> None:
+        """The pass before counted as a whole prompt, and this one adds to its cache."""
+        by_end = counts_from_prompt_end(self.at) or self.reads_prompt_end
+        if current.generation is None and current.real.shape[1] == current.past + 1:
+            name = self.at if isinstance(self.at, str) else None
+            # Every decoding step belongs to the answer, wherever the prompt ended.
+            if name == "prompt" or self.reads_prompt_end or (by_end and name != "answer"):
+                raise IntervError(
+                    "This looks like a decoding step outside model.generate, where every new token would count as "
+                    "the prompt's last. Pass prompt_lengths= for your own loop, or call generate on the model given "
+                    "to the context."
+                )
+        elif self.writes and by_end:
             raise IntervError(
-                f'This looks like a decoding step outside model.generate, where at="{self.at}" would select every new '
-                "token. Pass prompt_lengths= for your own loop, or call generate on the model given to the context."
+                "This pass continues one that was edited as a whole prompt. Run a shared prefix before the with "
+                "block, or pass prompt_lengths= if the prompt did end there."
             )
 
 
@@ -85,8 +104,12 @@ class Session:
         self.anatomy = anatomy
         self.thread = threading.get_ident()
         self.listeners: list[Listener] = []
+        self.holders = 0
         self._hooks = ExitStack()
-        self._in_pass = False
+        self._following: ExitStack | None = None
+        self._shape: tuple[int, int] | None = None  # rows and new tokens of the pass that is running
+        self._unreached: set[Site] = set()
+        self._sites: set[Site] = set()
 
     def check_thread(self) -> None:
         if threading.get_ident() != self.thread:
@@ -95,24 +118,45 @@ class Session:
     def install(self) -> None:
         """Hook the model for the current listeners: edits first, outermost first; records last."""
         self._hooks.close()
-        if not self.listeners:
-            return
-        self._hooks.enter_context(follow(self.anatomy, self._on_pass, self.check_thread))
+        self._sites.clear()
+        if self.listeners and self._following is None:
+            self._following = ExitStack()
+            self._following.enter_context(follow(self.anatomy, self._on_start, self._on_end, self.check_thread))
+        elif not self.listeners and self._following is not None:
+            self._following.close()
+            self._following = None
         for writes in (True, False):
             visitors = [pair for each in self.listeners if each.writes == writes for pair in each.visitors()]
             for site, visit in reversed(visitors) if writes else visitors:
-                self._hooks.enter_context(self.anatomy.hook(site, partial(self._visit, visit), prepend=writes))
+                self._hooks.enter_context(self.anatomy.hook(site, partial(self._visit, site, visit), prepend=writes))
+                self._sites.add(site)
 
-    def _on_pass(self, current: Pass | None) -> None:
-        self._in_pass = current is not None
-        if current is not None:
-            for listener in self.listeners:
-                listener.on_pass(current)
+    def _on_start(self, current: Pass) -> None:
+        for listener in self.listeners:
+            listener.on_pass(current)
+        self._shape = (len(current.real), current.real.shape[1] - current.past)
+        self._unreached = set(self._sites)
 
-    def _visit(self, visit: Visitor, activation: Tensor) -> Tensor | None:
+    def _on_end(self, completed: bool) -> None:
+        if threading.get_ident() != self.thread:  # a refused call must not end ours
+            return
+        unreached, self._unreached, self._shape = self._unreached, set(), None
+        if completed and unreached:
+            raise IntervError(
+                f"The model ran without computing {min(unreached, key=lambda site: site.order)}. "
+                "Undo whatever skips or replaces that module, such as a fused kernel, or use another site."
+            )
+
+    def _visit(self, site: Site, visit: Visitor, activation: Tensor) -> Tensor | None:
         self.check_thread()
-        if not self._in_pass:
+        if self._shape is None:
             raise IntervError("A part of the model was called directly, so its tokens are unknown. Call the model.")
+        if activation.shape[:-1] != self._shape:
+            raise IntervError(
+                f"{site} has shape {list(activation.shape)} in a pass over {list(self._shape)} tokens, so its tokens "
+                "are unknown. Turn off whatever splits or drops tokens, such as chunk_size_feed_forward."
+            )
+        self._unreached.discard(site)
         return visit(activation)
 
 
@@ -126,17 +170,18 @@ def hold(anatomy: Anatomy) -> Iterator[Session]:
     """Reserve the model for this thread."""
     with _lock:
         session = _sessions.get(anatomy.stack)
-        outermost = session is None
         if session is None:
             if not _sessions:  # a compiled graph skips hooks that were added after it was traced
                 _eager.enter_context(torch.compiler.set_stance("force_eager"))
             session = _sessions[anatomy.stack] = Session(anatomy)
-    try:
         session.check_thread()
+        session.holders += 1
+    try:
         yield session
     finally:
-        if outermost:
-            with _lock:
+        with _lock:
+            session.holders -= 1
+            if not session.holders:
                 del _sessions[anatomy.stack]
                 if not _sessions:
                     _eager.close()

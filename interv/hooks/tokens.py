@@ -34,10 +34,17 @@ def checked_selector(at: Selector) -> Selector:
     return operator.index(values) if values.ndim == 0 else tuple(values.tolist())
 
 
-def per_row(values: Tensor, rows: int, what: str) -> Tensor:
-    """Repeat per-prompt values as `generate` repeats prompts for beams and samples."""
-    if rows % len(values):
-        raise IntervError(f"The batch has {rows} rows, but {what} has {len(values)}. Give one for each row.")
+def counts_from_prompt_end(at: Selector) -> bool:
+    """Whether the selector picks a prompt's tokens by their distance from its end."""
+    if isinstance(at, str):
+        return at in ("last", "answer")
+    return not isinstance(at, Tensor) and bool((torch.tensor(at) < 0).any())
+
+
+def per_row(values: Tensor, rows: int, prompts: int, what: str) -> Tensor:
+    """Repeat per-prompt values as `generate` repeats prompts for beams and samples. One value serves every prompt."""
+    if len(values) not in (1, prompts):
+        raise IntervError(f"The batch has {prompts} rows, but {what} has {len(values)}. Give one for each row.")
     return values.repeat_interleave(rows // len(values), dim=0)
 
 
@@ -50,26 +57,57 @@ class Tokens:
     prompt_lengths: Int[Tensor, " batch"]
     past: int
     growing: bool  # later passes may add columns
+    prompts: int  # rows, before `generate` repeated them
+    width: int  # columns of the user's input
 
     def select(self, at: Selector) -> Bool[Tensor, "batch column"]:
-        position = self.real.cumsum(dim=1) - 1
-        beyond = position - self.prompt_lengths[:, None]  # -1 at the last prompt token
         if isinstance(at, Tensor):
             return self.real & self._mask(at)
         if isinstance(at, str):
+            beyond = self.real.cumsum(dim=1) - 1 - self.prompt_lengths[:, None]  # -1 at the last prompt token
             return self.real & (self.image & (beyond < 0) if at == "image" else select_by_offset(at, beyond))
+        return self._matches(at).any(dim=2)
+
+    def slots(self, at: Selector) -> Int[Tensor, "batch column"]:
+        """Each selected column's place on the token axis of a record or a value.
+
+        "all" keeps the columns, positions keep the order that they were given in, and the rest close ranks.
+        """
+        if isinstance(at, str | Tensor):
+            whole = isinstance(at, str) and at == "all"
+            return (torch.ones_like(self.real) if whole else self.select(at)).cumsum(dim=1) - 1
+        matches = self._matches(at)
+        if (matches.sum(dim=2) > 1).any():
+            raise IntervError(f"at={at} names one token twice in some row. Give positions that differ.")
+        return matches.int().argmax(dim=2)
+
+    def slot_count(self, at: Selector) -> int | None:
+        """The length of that token axis, or None if later passes may add to it."""
+        if not isinstance(at, str | Tensor):
+            return torch.tensor(at).numel()
+        if isinstance(at, Tensor):
+            settled = self.real.shape[1] >= at.shape[1]
+        else:
+            settled = at in ("last", "prompt", "image") and self.real.shape[1] >= self.width
+        return int(self.slots(at).max()) + 1 if settled or not self.growing else None
+
+    def _matches(self, at: int | Sequence[int]) -> Bool[Tensor, "batch column position"]:
+        position = self.real.cumsum(dim=1) - 1
         wanted = torch.tensor(at, device=position.device).reshape(1, -1)
         wanted = torch.where(wanted < 0, wanted + self.prompt_lengths[:, None], wanted)
+        if (wanted < 0).any():
+            shortest = int(self.prompt_lengths.min())
+            raise IntervError(f"at={at} is out of range: the shortest prompt has {shortest} real tokens.")
         lengths = self.real.sum(dim=1, keepdim=True)
-        if (wanted < 0).any() or (not self.growing and (wanted >= lengths).any()):
+        if not self.growing and (wanted >= lengths).any():
             raise IntervError(f"at={at} is out of range: the shortest row has {int(lengths.min())} real tokens.")
-        return self.real & (position[:, :, None] == wanted[:, None, :]).any(dim=2)
+        return self.real[:, :, None] & (position[:, :, None] == wanted[:, None, :])
 
     def _mask(self, mask: Tensor) -> Tensor:
         rows, columns = self.real.shape
-        if not self.growing and mask.shape[1] != columns:
-            raise IntervError(f"The mask has {mask.shape[1]} columns and the input has {columns}. Make them equal.")
-        mask = per_row(mask.to(self.real.device), rows, "the mask")
+        if mask.shape[1] < self.width or (mask.shape[1] > self.width and not self.growing):
+            raise IntervError(f"The mask has {mask.shape[1]} columns and the input has {self.width}. Make them equal.")
+        mask = per_row(mask.to(self.real.device), rows, self.prompts, "the mask")
         return torch.nn.functional.pad(mask, (0, columns - mask.shape[1]))
 
 
