@@ -25,8 +25,14 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "ModelIdentity":
-        projection = anatomy.blocks[-1].get_submodule(anatomy.layout.heads.path)
-        modules = {"embedding": anatomy.stack.get_input_embeddings(), "last_attention_output": projection}
+        last = anatomy.blocks[-1]
+        modules = {
+            "embedding": anatomy.stack.get_input_embeddings(),
+            "last_attention_output": last.get_submodule(anatomy.layout.heads.path),
+            "last_query": last.get_submodule(
+                anatomy.layout.q.path
+            ),  # a merged LoRA often changes neither of the others
+        }
         weights = {name: getattr(module, "weight", None) for name, module in modules.items()}
         # Quantised and offloaded weights cannot be compared, and are left out.
         samples = {

@@ -20,7 +20,7 @@ from interv.tasks.format import PromptFormat
 def _add_renorm(activation: Tensor, value: Tensor) -> Tensor:
     moved = activation + value
     norms = [torch.linalg.vector_norm(each, dim=-1, keepdim=True) for each in (activation, moved)]
-    return moved * (norms[0] / norms[1].clamp(min=torch.finfo(moved.dtype).tiny))
+    return moved * (norms[0] / norms[1].where(norms[1] > 0, 1))  # a sum of zero has no direction, and stays zero
 
 
 OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -72,8 +72,10 @@ class Intervention(nn.Module):
 
     def save(self, path: str | os.PathLike[str], *, model: nn.Module | None = None) -> None:
         """Write a safetensors file. Give `model` to tie an edit that you built by hand to it."""
-        if "kind" not in vars(type(self)):  # a user's subclass
+        if not type(self).__module__.startswith("interv."):
             raise IntervError(f"{type(self).__name__} cannot be saved: a file holds tensors, not code.")
+        if not all(tensor.isfinite().all() for tensor in self.state_dict().values()):
+            raise IntervError("This intervention's values are no longer finite. Train it again with smaller steps.")
         identity = self.identity if model is None else ModelIdentity.of(Anatomy(model))
         mask = {"mask": self.at} if isinstance(self.at, Tensor) else {}
         fields = {

@@ -43,21 +43,31 @@ class Conditional(Intervention):
         operation: str = "add",
     ) -> None:
         super().__init__(means, at=at, operation=operation, reads=reads)
+        if not isinstance(reads, Site):
+            raise IntervError(f'reads= takes a site such as iv.Site("resid_pre", 3), not {reads!r}.')
         if reads.order > (first := min(self.sites, key=lambda site: site.order)).order:
             raise IntervError(
                 f"{reads} is computed after the edit at {first}. Read a site at or before the first edit."
             )
-        if set(bases) != set(means) or any(bases[s].ndim != 2 or bases[s].shape[1:] != means[s].shape for s in means):
-            raise IntervError("Each site needs a mean of shape [width] and a basis of shape [rank, width].")
-        self.rank, self.depth = sum(len(basis) for basis in bases.values()), len(predictor)
-        if not predictor or len(predictor[-1][1]) != self.rank:
-            raise IntervError(f"The predictor must give {self.rank} coefficients, one for each row of the bases.")
+        if set(bases) != set(means):
+            raise IntervError("The means and the bases must be for the same sites.")
         for index, site in enumerate(self.sites):
             self._hold(f"mean_{index}", means[site])
             self._hold(f"basis_{index}", bases[site])
+            if bases[site].ndim != 2 or bases[site].shape[1:] != means[site].shape:
+                raise IntervError(f"{site} needs a mean of shape [width] and a basis of shape [rank, width].")
         for index, (weight, bias) in enumerate(predictor):
             self._hold(f"weight_{index}", weight)
             self._hold(f"bias_{index}", bias)
+            fits = weight.ndim == 2 and bias.shape == weight.shape[:1]
+            if not fits or (index and weight.shape[1] != len(predictor[index - 1][1])):
+                raise IntervError(
+                    f"Layer {index} of the predictor needs a weight [outputs, inputs] and a bias [outputs], "
+                    "with the outputs of the layer before as its inputs."
+                )
+        self.rank, self.depth = sum(len(basis) for basis in bases.values()), len(predictor)
+        if not predictor or len(predictor[-1][1]) != self.rank:
+            raise IntervError(f"The predictor must give {self.rank} coefficients, one for each row of the bases.")
 
     def _series(self, name: str, count: int) -> list[Tensor]:
         return [getattr(self, f"{name}_{index}") for index in range(count)]
@@ -79,10 +89,13 @@ class Conditional(Intervention):
 
     def values(self, state: Tensor | None) -> dict[Site, Tensor]:
         assert state is not None
-        means, bases = self.means, self.bases
-        with torch.autocast(state.device.type, enabled=False):
-            parts = run_layers(self.predictor, state).split([len(basis) for basis in bases.values()], dim=-1)
-            return {site: means[site] + part @ bases[site] for site, part in zip(self.sites, parts, strict=True)}
+        means, bases, predictor = self.means, self.bases, self.predictor
+        held = (*means.values(), *bases.values(), *(tensor for layer in predictor for tensor in layer))
+        precise = torch.float64 if any(tensor.dtype == torch.float64 for tensor in held) else torch.float32
+        layers = [(weight.to(precise), bias.to(precise)) for weight, bias in predictor]
+        with torch.autocast(layers[0][0].device.type, enabled=False):
+            parts = run_layers(layers, state).split([len(basis) for basis in bases.values()], dim=-1)
+            return {s: means[s] + part @ bases[s].to(precise) for s, part in zip(self.sites, parts, strict=True)}
 
     @classmethod
     def from_tensors(cls, sites: list[Site], reads: Site | None, tensors: dict[str, Tensor], **how: Any) -> Self:

@@ -2,6 +2,7 @@
 
 import os
 
+from interv.errors import IntervError
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.sites import Site
 from interv.interventions import storage
@@ -16,6 +17,8 @@ KINDS: dict[str, type[Intervention]] = {kind.kind: kind for kind in (Static, Con
 def load(path: str | os.PathLike[str], *, any_model: bool = False) -> Intervention:
     """Read an intervention. It refuses every model but its own, unless `any_model` is set."""
     tensors, fields = storage.read(path)
+    if isinstance(kind := fields.get("kind"), str) and kind not in KINDS:
+        raise IntervError(f"{path} holds a {kind!r} intervention, which this release cannot read. Upgrade interv.")
     try:
         edit = KINDS[fields["kind"]].from_tensors(
             [Site.parse(name) for name in fields["sites"]],
