@@ -25,6 +25,7 @@ def as_json(diagnosis: Diagnosis) -> str:
         "validation": _baselines(diagnosis.validation_accuracy),
         "families": {name: _family(family) for name, family in diagnosis.families.items()},
         "kappa": diagnosis.kappa,
+        "strongest": diagnosis.strongest,
         "fit_add": diagnosis.fit_add,
         "g_add": diagnosis.g_add,
         "length_mismatch": diagnosis.length_mismatch,

@@ -164,6 +164,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         ),
         diagnostics=diagnostics,
         kappa=kappa,
+        strongest=by_merit[0],
         fit_add=fit_add,
         g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
         length_mismatch=run.traces.length_mismatch,

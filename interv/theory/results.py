@@ -75,6 +75,7 @@ class Diagnosis:
     recommendation: Recommendation
     diagnostics: list[SiteDiagnostics]
     kappa: float | None
+    strongest: str  # the family that is most accurate on validation, whose edit the next two describe
     fit_add: float | None
     g_add: float | None
     length_mismatch: list[int]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +10,7 @@ from scipy import stats
 
 LEAST_GAIN = 0.05
 _RESAMPLES = 10_000
+_PRIOR = 0.25  # clusters for each way to disagree: half a cluster on either side of a difference, as in Jeffreys' prior
 
 Interval = tuple[float, float]
 
@@ -49,15 +51,20 @@ def recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> fl
 def recovery_interval(
     edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike, clusters: Sequence[Hashable], *, seed: int
 ) -> Interval | None:
-    """A paired percentile bootstrap over clusters. None where the gain is too uncertain to bound the ratio."""
-    if recovery(edited, zero_shot, explicit) is None:
+    """A paired Bayesian bootstrap over clusters. None where the gain is too uncertain to bound the ratio."""
+    if (value := recovery(edited, zero_shot, explicit)) is None:
         return None
-    ours, base, theirs = (_by_cluster(each, clusters) for each in (edited, zero_shot, explicit))
-    draws = np.random.default_rng(seed).integers(len(base), size=(_RESAMPLES, len(base)))
-    regained, gain = (ours - base)[draws].sum(axis=1), (theirs - base)[draws].sum(axis=1)
+    observed = np.column_stack([_by_cluster(each, clusters) for each in (edited, zero_shot, explicit)])
+    patterns, counts = np.unique(observed, axis=0, return_counts=True)
+    # Without a prior, an edit that agrees with the demonstrations on 20 queries would get an interval of no width.
+    disagreements = np.array([each for each in product((0, 1), repeat=3) if len(set(each)) > 1])
+    shapes = [*counts, *[_PRIOR] * len(disagreements)]
+    weights = np.random.default_rng(seed).gamma(shapes, size=(_RESAMPLES, len(shapes)))
+    ours, base, theirs = (weights @ np.vstack([patterns, disagreements * len(clusters) / len(observed)])).T
+    regained, gain = ours - base, theirs - base
     # A resample without a gain has no ratio. It counts against both ends rather than being dropped.
     low, high = (
         np.quantile(np.divide(regained, gain, out=np.full(_RESAMPLES, worst), where=gain > 0), level, method="nearest")
         for worst, level in ((-np.inf, 0.025), (np.inf, 0.975))
     )
-    return (float(low), float(high)) if np.isfinite([low, high]).all() else None
+    return (float(min(low, value)), float(max(high, value))) if np.isfinite([low, high]).all() else None

@@ -1,0 +1,3 @@
+from interv.cli import main
+
+main()
