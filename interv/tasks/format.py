@@ -24,6 +24,8 @@ class PromptFormat:
     options: tuple[str, ...] = ()  # if any, the answer is the likeliest of these
 
     def __post_init__(self) -> None:
+        if isinstance(self.options, str):
+            raise IntervError(f'options is a list, such as ["yes", "no"]; got {self.options!r}.')
         object.__setattr__(self, "options", tuple(self.options))
         if self.max_new_tokens < 1 or (self.image_size is not None and self.image_size < 1):
             raise IntervError("max_new_tokens and image_size must be at least 1.")
@@ -40,7 +42,7 @@ class PromptFormat:
 
     @property
     def stop(self) -> str:
-        """The text that ends an answer. In a chat there is none: the model's end-of-turn token does."""
+        """The text that ends an answer. In a chat there is none: that depends on the model."""
         if self.template == CHAT:
             return ""
         literals = _FIELD.split(self.template)

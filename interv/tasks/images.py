@@ -20,7 +20,7 @@ def open_image(example: Example) -> Image.Image:
         else:
             with Image.open(example.image) as file:
                 image = ImageOps.exif_transpose(file)
-    except (OSError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise _unreadable(example, error) from error
     if image.mode.startswith("I;16"):  # Pillow would clip these to white
         image = image.convert("I").point(lambda value: value / 256)

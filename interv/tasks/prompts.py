@@ -17,6 +17,7 @@ from interv.tasks.format import CHAT, PLAIN, PromptFormat
 from interv.tasks.images import content_key, open_image
 
 _AT_ONCE = 64  # prompts per tokenizer call: its results take far more memory than the ids
+_PROBE = Example("TheQuestion", "TheAnswer")  # shows what a chat template writes around them
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +58,7 @@ class Prompter:
             self.processor.image_processor = copy.copy(processor.image_processor)
             vars(self.processor).update(self.image_options.processor)
             vars(self.processor.image_processor).update(self.image_options.image_processor)
-        if format.template == CHAT and not getattr(processor, "chat_template", None):
-            raise IntervError(f"This model has no chat template. Give a plain one, such as {PLAIN!r}.")
+        self._check_template()
         self._turns: dict[tuple[str, str], tuple[np.ndarray, int]] = {}
         self._keys: dict[Any, tuple[str, Example]] = {}
 
@@ -95,6 +95,8 @@ class Prompter:
             raise IntervError(f"{query.where} has no output to score. Give it one.")
         lead, tail = self._around_answer
         prompt = self.text([], query)
+        if self.format.template != CHAT:
+            tail += prompt  # GPT-2 reads a blank line as one token at the end of a text, and as two between examples
         before, joined, closed = self._tokenize([prompt, prompt + lead + answer, prompt + lead + answer + tail])
         ids = joined[len(before) :] if joined[: len(before)] == before else self._tokenize([lead + answer])[0]
         if not ids:
@@ -112,11 +114,25 @@ class Prompter:
         return {name: value for name, value in inputs.items() if name not in ("rows", "cols")}
 
     @cached_property
+    def stop(self) -> str:
+        """The text that ends an answer. It is empty where one of `end_ids` does that."""
+        return self._ending[0]
+
+    @cached_property
     def end_ids(self) -> set[int]:
-        """Tokens that end an answer: the end of text, and a chat template's end of turn."""
-        closing = self._tokenize([self._around_answer[1].strip()])[0][:1] if self.format.template == CHAT else []
-        special = {token for token in closing if token in self.tokenizer.added_tokens_decoder}
-        return (special | {self.tokenizer.eos_token_id}) - {None}
+        """Tokens that end an answer: the end of text, and a template's end of turn."""
+        return {*self._ending[1], self.tokenizer.eos_token_id} - {None}
+
+    @cached_property
+    def _ending(self) -> tuple[str, list[int]]:
+        """What follows an answer: text, then perhaps a control token, which decoded text would not show."""
+        ending = self.format.stop
+        if self.format.template == CHAT:  # some chats only start the next turn, with "USER:"
+            ending = "".join(self._around_answer[1].split()[:1])
+        control = self._control_tokens.search(ending)
+        if not control:
+            return ending, []
+        return ending[: control.start()].strip(" "), [self.tokenizer.convert_tokens_to_ids(control[0])]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -139,11 +155,21 @@ class Prompter:
     def _around_answer(self) -> tuple[str, str]:
         if self.format.template != CHAT:
             return self.format.around_answer()
-        probe = Example("a", "ANSWER")
-        whole = self.processor.apply_chat_template(self._messages([probe]), tokenize=False)
-        head, _, tail = whole.rpartition(probe.output)
-        prompt = self.text([], probe)
-        return head.removeprefix(prompt) if head.startswith(prompt) else "", tail
+        head, _, tail = self.text([_PROBE], _PROBE).partition(_PROBE.output)
+        prompt = self.text([], _PROBE)
+        return head.removeprefix(prompt) if head.startswith(prompt) else "", tail.partition(_PROBE.input)[0]
+
+    def _check_template(self) -> None:
+        if self.format.template != CHAT:
+            if self.image_token and self.image_token in self.format.template:
+                raise IntervError(f"The template contains {self.image_token}. Write {{image}} where the image goes.")
+        elif not getattr(self.processor, "chat_template", None):
+            raise IntervError(f"This model has no chat template. Give a plain one, such as {PLAIN!r}.")
+        elif not all(part in self.text([_PROBE], _PROBE) for part in (_PROBE.input, _PROBE.output)):
+            raise IntervError(
+                "This chat template leaves the examples' text out. For a vision-language model pass its processor, "
+                f"not its tokenizer; otherwise give a plain template, such as {PLAIN!r}."
+            )
 
     def _messages(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         def content(text: str, image: bool = False) -> Any:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import warnings
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from interv.errors import IntervError
 Record = tuple[str, list[tuple[str, Any]]]  # where the row is, and its (column, cell) pairs
 
 _parse_json = partial(json.loads, parse_int=str, parse_float=str, parse_constant=str)
+_JSON_RULES = "JSON needs double quotes, and allows no comments and no comma after the last item."
 _HEADER_SEARCH = 50  # lines of title that may stand above a header
 
 
@@ -31,6 +33,8 @@ def read_records(path: Path, required: Collection[str], known: Collection[str]) 
         raise IntervError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).') from error
     if not text.strip():
         raise IntervError(f"{path} is empty. Add examples to it.")
+    if text.lstrip().startswith("```"):
+        raise IntervError(f"{path} is wrapped in a Markdown code fence. Remove the lines that start with ```.")
     if suffix == ".json":
         return _objects(_json_items(path, text))
     if suffix in (".jsonl", ".ndjson"):
@@ -42,7 +46,7 @@ def _json_items(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     try:
         items = _parse_json(text)
     except json.JSONDecodeError as error:
-        hint = "If it has one object a line, name it .jsonl." if error.msg == "Extra data" else "Correct it."
+        hint = "If it has one object a line, name it .jsonl." if error.msg == "Extra data" else _JSON_RULES
         raise IntervError(f"{path} is not valid JSON: {error}. {hint}") from error
     if not isinstance(items, list):
         raise IntervError(f'{path} must hold a list of objects, such as [{{"input": "hot", "output": "cold"}}].')
@@ -55,7 +59,10 @@ def _json_lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             try:
                 yield f"{path}, row {number}", _parse_json(line)
             except json.JSONDecodeError as error:
-                raise IntervError(f"{path}, row {number} is not JSON ({error.msg}). Put one object a line.") from error
+                hint = "If the file is one list, name it .json." if line.lstrip().startswith("[") else _JSON_RULES
+                raise IntervError(
+                    f"{path}, row {number} is not JSON ({error.msg}). Put one object a line. {hint}"
+                ) from error
 
 
 def _objects(items: Iterator[tuple[str, Any]]) -> Iterator[Record]:
@@ -77,8 +84,13 @@ def _table(path: Path, text: str, required: Collection[str], known: Collection[s
                 raise IntervError(
                     f"{path}, row {number} has more cells than the header. Quote cells that contain {delimiter!r}."
                 )
-            repeats_header = list(map(column_key, cells)) == list(map(column_key, header))
-            if any(cell.strip() for cell in cells) and not repeats_header:
+            if list(map(column_key, cells)) == list(map(column_key, header)):
+                # Joined files repeat their header, but "input,output" is also a fair example of antonyms.
+                warnings.warn(
+                    f"{path}, row {number} repeats the header and is skipped. If it is an example, use a JSON file.",
+                    stacklevel=2,
+                )
+            elif any(cell.strip() for cell in cells):
                 yield f"{path}, row {number}", list(zip(header, cells + [""] * len(header), strict=False))
     except csv.Error as error:
         raise IntervError(

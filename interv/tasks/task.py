@@ -3,6 +3,9 @@
 import ast
 import json
 import os
+import re
+import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -13,6 +16,7 @@ from interv.tasks.images import SUFFIXES
 from interv.tasks.records import Record, column_key, missing_column, read_records
 
 FIELDS = ("input", "output", "image", "answers", "options")
+_LIST_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-+]?[\d.]+|True|False)(?:\s*,\s*|\s+|$)""")
 
 
 class Task(Sequence[Example]):
@@ -38,7 +42,8 @@ class Task(Sequence[Example]):
         except OSError as error:
             raise IntervError(f"{path} cannot be read: {error}.") from error
         if not examples:
-            raise IntervError(f"{path} has no examples. A folder needs one sub-folder of images per class.")
+            fix = "A folder needs one sub-folder of images per class." if path.is_dir() else "Add rows to it."
+            raise IntervError(f"{path} has no examples. {fix}")
         return cls(examples, name=path.resolve().stem)
 
     @overload
@@ -63,7 +68,10 @@ def as_examples(items: Iterable[Example | str], what: str) -> list[Example]:
 
 
 def _from_folder(folder: Path, labelled: bool) -> Iterator[Example]:
-    for directory, subfolders, names in os.walk(folder, followlinks=True):
+    def unreadable(error: OSError) -> None:
+        raise error  # os.walk would leave the class out
+
+    for directory, subfolders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
         for path in (Path(directory, name) for name in sorted(names) if not name.startswith(".")):
             if path.suffix.lower() not in SUFFIXES:
@@ -74,7 +82,7 @@ def _from_folder(folder: Path, labelled: bool) -> Iterator[Example]:
                     f"{path} is not directly inside a class folder of {folder}. "
                     "Give the folder whose sub-folders are the classes, with the images in them."
                 )
-            yield Example("", parents[0] if labelled else "", path.absolute(), source=str(path))
+            yield Example("", _composed(parents[0]) if labelled else "", path.absolute(), source=str(path))
 
 
 def _from_rows(path: Path, columns: Mapping[str, str] | None, labelled: bool) -> Iterator[Example]:
@@ -83,8 +91,16 @@ def _from_rows(path: Path, columns: Mapping[str, str] | None, labelled: bool) ->
         raise IntervError(f"Cannot map {min(unknown)!r}. Map one of {', '.join(FIELDS)} to a column of the file.")
     names = {field: column_key(columns.get(field, field)) for field in FIELDS}
     required = [names[field] for field in FIELDS if field in columns or (labelled and field == "output")]
+    found: dict[str, None] = {}
     for record in read_records(path, required, [names["input"], names["image"]]):
+        found |= dict.fromkeys(column_key(name) for name, _ in record[1])
         yield _example(record, names, required, path.parent, labelled)
+    if names["input"] not in found and (unread := [name for name in found if name and name not in names.values()]):
+        warnings.warn(
+            f"{path} has no 'input' column, so the model sees the images alone and not {', '.join(map(repr, unread))}. "
+            'If one of those is the question, map it with --column input=NAME (in Python, columns={"input": "NAME"}).',
+            stacklevel=3,
+        )
 
 
 def _example(record: Record, names: dict[str, str], required: list[str], folder: Path, labelled: bool) -> Example:
@@ -105,7 +121,7 @@ def _example(record: Record, names: dict[str, str], required: list[str], folder:
     if file and not file.is_file():
         raise IntervError(f"{where}: the image {image} was not found. Paths are relative to {folder.absolute()}.")
     answers, options = (_texts(cells.get(field), where, field) for field in ("answers", "options"))
-    return Example(text, output, file, answers=answers, options=options, source=where)
+    return Example(_composed(text), _composed(output), file, answers=answers, options=options, source=where)
 
 
 def _text(cell: Any, where: str, field: str) -> str:
@@ -114,13 +130,28 @@ def _text(cell: Any, where: str, field: str) -> str:
     return json.dumps(cell) if isinstance(cell, bool) else "" if cell is None else str(cell).strip()
 
 
+def _composed(text: str) -> str:
+    """macOS writes é as two characters, which a tokenizer reads as another word."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _texts(cell: Any, where: str, field: str) -> tuple[str, ...]:
     if isinstance(cell, str) and cell.strip().startswith("["):
-        try:  # JSON, or a Python list as pandas writes it
-            cell = (
-                json.loads(cell, parse_int=str, parse_float=str) if '"' in cell[:3] else ast.literal_eval(cell.strip())
-            )
+        try:
+            cell = _written_list(cell.strip())
         except (ValueError, SyntaxError) as error:
             raise IntervError(f'{where}: {field} is not a readable list. Write it as ["one", "two"].') from error
-    texts = (_text(item, where, field) for item in (cell if isinstance(cell, list) else [cell]))
+    texts = (_composed(_text(item, where, field)) for item in (cell if isinstance(cell, list) else [cell]))
     return tuple(filter(None, texts))
+
+
+def _written_list(text: str) -> list[Any]:
+    """JSON, or a list as pandas writes it. An array comes without commas, and Python would join its strings."""
+    try:
+        return json.loads(text, parse_int=str, parse_float=str)
+    except json.JSONDecodeError:
+        inside = text[1:-1].strip()
+        items = _LIST_ITEM.findall(inside)
+        if not text.endswith("]") or _LIST_ITEM.sub("", inside) or "..." in items:  # NumPy shortens long arrays
+            raise
+        return [ast.literal_eval(item) if item[0] in "'\"" else item for item in items]
