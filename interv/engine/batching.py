@@ -26,6 +26,7 @@ class Budget:
                 start = stop
             except (torch.OutOfMemoryError, RuntimeError) as error:
                 exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-                if not exhausted or stop == start + 1:
+                # A lone item may still shrink: its edits are batched by this budget too.
+                if not exhausted or (stop == start + 1 and self.tokens <= max(1, spent)):
                     raise
-                self.tokens = max(1, spent // 2)
+                self.tokens = max(1, min(spent, self.tokens) // 2)

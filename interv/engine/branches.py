@@ -30,7 +30,11 @@ def can_branch(edit: Edit | None) -> bool:
     if edit is None:
         return True
     late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
-    return late and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
+    # Lanes share one hook a site, which cannot keep each edit's own order between a head and the whole that holds it.
+    nested = any(site.head is not None and Site(site.kind, site.layer) in edit.sites for site in edit.sites)
+    return (
+        late and not nested and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
+    )
 
 
 def first_layer(edit: Edit | None, depth: int) -> int:

@@ -52,7 +52,7 @@ class Engine:
         self._gold: dict[tuple[str, bool, str, bool], list[int]] = {}
 
     def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
-        """Announce that many calls will pass this very list, with edits at `sites`."""
+        """Announce that many calls will pass these very prompts, with edits at `sites`."""
         if self._packed:
             self._packed.retain(prompts, sites)
 
@@ -65,6 +65,8 @@ class Engine:
             into[site][part].add_(states.cpu(), alpha=weight)
 
         with self._backends([edit]) as routes:
+            if edit and isinstance(edit.at, str) and edit.at == "generated":
+                raise IntervError('An edit with at="generated" never reaches the last prompt token. Use "answer".')
             routes[0][0].states(prompts, edit, list(into), sink)
 
     def zeros(self, count: int, sites: Sequence[Site]) -> dict[Site, Tensor]:
@@ -92,8 +94,11 @@ class Engine:
 
     def grade(self, prompts: Sequence[Prompt], edits: Edits, metric: Metric) -> Graded:
         """As `answer` would be marked, but an answer is abandoned at the token that makes it wrong."""
-        queries, stop = [prompt.query for prompt in prompts], self.prompter.format.stop
+        queries, stop = [prompt.query for prompt in prompts], self.prompter.stop
         if self._has_options(prompts):
+            for query in queries:
+                if query.output not in self._options(query):
+                    raise IntervError(f"{query.where}: the output {query.output!r} is not among its options. Add it.")
             texts, scores = self._choose(prompts, edits)
             gold = torch.tensor([self._options(query).index(query.output) for query in queries])
             logprob = scores.log_softmax(dim=2)[:, torch.arange(len(queries)), gold]
@@ -111,7 +116,7 @@ class Engine:
         return self._gold[key]
 
     def _options(self, query: Example) -> tuple[str, ...]:
-        return query.options or self.prompter.format.options
+        return tuple(dict.fromkeys(query.options or self.prompter.format.options))
 
     def _has_options(self, prompts: Sequence[Prompt]) -> bool:
         without = [prompt.query for prompt in prompts if not self._options(prompt.query)]
@@ -135,7 +140,7 @@ class Engine:
         self, prompts: Sequence[Prompt], edits: Edits, wanted: Callable[[int, str], bool], watched: list[int]
     ) -> tuple[list[list[str]], Tensor]:
         self.require_head()
-        prompter, stop, decode = self.prompter, self.prompter.format.stop, cache(self.prompter.decode)
+        prompter, stop, decode = self.prompter, self.prompter.stop, cache(self.prompter.decode)
         ends: Any = self.anatomy.model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), *prompter.end_ids}
 

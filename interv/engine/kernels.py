@@ -17,12 +17,15 @@ _SMALLEST = 2**22  # multiplications; below this, oneDNN's set-up costs more tha
 
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear and len(args) == 3 and _suits(args[0], args[1]):
+        if func is nn.functional.linear and len(args) == 3 and _suits(*args):
             return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
         return func(*args, **(kwargs or {}))
 
 
-def _suits(inputs: Tensor, weight: Tensor) -> bool:
+def _suits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    # oneDNN reads a bias as one dense row, whatever its strides are.
+    if bias is not None and not (bias.is_contiguous() and bias.shape == weight.shape[:1]):
+        return False
     ordinary = type(weight) in (nn.Parameter, Tensor) and weight.is_cpu and weight.is_contiguous()
     return ordinary and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() * len(weight) >= _SMALLEST
 

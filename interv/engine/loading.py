@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from interv.errors import IntervError
 from interv.hooks.layouts import find_layouts
@@ -20,8 +21,8 @@ def _explained(name: Name) -> Iterator[None]:
         yield
     except IntervError:
         raise
-    except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise IntervError(f"Cannot load {name}. Give a Hugging Face model name or a model folder. ({cause})") from error
 
 
@@ -46,7 +47,15 @@ def load_weights(name: Name, config: Any, *, device: str | None = None, dtype: t
         raise IntervError(f"Unknown dtype {dtype!r}. Use float32, bfloat16 or float16.")
     dtype = dtype or (torch.float32 if target.type == "cpu" else "auto")
     with _explained(name):
-        model = reader.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        model, loaded = reader.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    # transformers fills missing weights with random ones. No site lies behind an encoder's pooler.
+    if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):
+        raise IntervError(
+            f"{name} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}, so its "
+            "results would be random. Use a checkpoint that was saved whole, with its language-model head."
+        )
     return model.to(target).eval()
 
 

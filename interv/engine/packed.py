@@ -25,7 +25,6 @@ _RETAINED_BYTES = 2**30  # for each list of prompts
 
 @dataclass(frozen=True)
 class _Retained:
-    prompts: Sequence[Prompt]  # held so that their id stays theirs
     sites: set[Site]
     batches: dict[tuple[int, int], Branches]
 
@@ -35,12 +34,12 @@ class Packed:
         self.blocks, self.budget, self.tick = blocks, budget, tick
         self.features = ImageFeatures(blocks, prompter, budget)
         self.depth = len(blocks.anatomy.blocks)
-        self._retained: dict[int, _Retained] = {}
+        self._retained: dict[tuple[Prompt, ...], _Retained] = {}
 
     def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
-        """Keep the unedited pass over this very list, with its states at `sites`, for later calls with other edits."""
+        """Keep the unedited pass over these very prompts, with its states at `sites`, for later calls."""
         entries = {Site("resid_pre", layer) for layer in range(self.depth)}
-        self._retained[id(prompts)] = _Retained(prompts, {*sites, *entries}, {})
+        self._retained[tuple(prompts)] = _Retained({*sites, *entries}, {})
 
     def states(
         self,
@@ -137,7 +136,7 @@ class Packed:
     ) -> None:
         length, pictures = shared_prefix(prompts, self.blocks.anatomy.image_token_id)
         sites = {*record, *starting_points(edits, depth)}
-        retained = self._retained.get(id(prompts))
+        retained = self._retained.get(tuple(prompts))
         if retained:
             depth, sites = self.depth, sites | retained.sites
         prefix = cache(lambda: [self._prefix(prompts[0], length, pictures, depth)] if length else [])

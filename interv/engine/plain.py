@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from interv.engine.backend import Answers, Edits, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.intervene import Edit, intervene
+from interv.hooks.passes import replaced
 from interv.hooks.record import record
 from interv.hooks.sites import Site
 from interv.tasks.prompts import Prompt, Prompter
-
-# A checkpoint's own generation settings must not bend the greedy answer.
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
 
 
 def model_inputs(anatomy: Anatomy, prompter: Prompter, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
@@ -92,7 +91,7 @@ class Plain:
                 )
                 logprobs[number, part] = first.gather(1, torch.tensor(watched[part])[:, None])[:, 0]
 
-        self._batches(prompts, edits, work)
+        self._batches(prompts, edits, work, room=self.prompter.format.max_new_tokens)
         return answers, logprobs
 
     def _generate(
@@ -115,15 +114,11 @@ class Plain:
             # An edit to generated tokens needs one of them to run.
             return ~torch.tensor(going, device=ids.device) & (ids.shape[1] > width + 1)
 
-        with self._edited(edit):
-            limit = min(self.prompter.format.max_new_tokens, self.prompter.window - width + 1)
+        limit = min(max(2, self.prompter.format.max_new_tokens), self.prompter.window - width + 1)
+        # A checkpoint's own settings (penalties, banned tokens) must not bend the greedy answer.
+        with replaced(self.anatomy.model, "generation_config", GenerationConfig()), self._edited(edit):
             self.anatomy.model.generate(
-                **inputs,
-                **_GREEDY,
-                max_new_tokens=limit,
-                pad_token_id=self.prompter.tokenizer.pad_token_id or 0,
-                logits_processor=[watch],
-                stopping_criteria=[finished],
+                **inputs, max_new_tokens=limit, use_cache=True, logits_processor=[watch], stopping_criteria=[finished]
             )
         return answers, first[0]
 
@@ -131,7 +126,12 @@ class Plain:
         return nullcontext() if edit is None else intervene(self.anatomy.model, edit, prompt_lengths=prompt_lengths)
 
     def _batches(
-        self, prompts: Sequence[Prompt], edits: Edits, work: Callable[[slice, dict[str, Tensor]], None]
+        self,
+        prompts: Sequence[Prompt],
+        edits: Edits,
+        work: Callable[[slice, dict[str, Tensor]], None],
+        *,
+        room: int = 0,
     ) -> None:
         for edit in filter(None, edits):
             per_row = not edit.reads and any(value.ndim > 1 for value in edit.values(None).values())
@@ -145,7 +145,10 @@ class Plain:
             work(part, model_inputs(self.anatomy, self.prompter, prompts[part]))
             self.tick(part.stop / len(prompts))
 
-        self.budget.each([max(len(prompt.ids) for prompt in prompts)] * len(prompts), batch)
+        # A prompt that may run into the end of the window goes alone, or it would cut its neighbours' answers short.
+        width, roomy = max(len(prompt.ids) for prompt in prompts), self.prompter.window - room
+        alone = max(width, self.budget.tokens)
+        self.budget.each([width if len(prompt.ids) <= roomy else alone for prompt in prompts], batch)
 
 
 def _positioned(inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from interv.engine.plain import model_inputs
-from interv.engine.setup import open_engine, require_queries
-from interv.hooks.intervene import Edit
+from interv.engine.setup import checked_demos, open_engine, require_queries
+from interv.hooks.intervene import Edit, check_edit
 from interv.tasks.example import Example
 from interv.tasks.task import as_examples
 
@@ -28,7 +28,7 @@ def predict(
     batch_tokens: int | None = None,
 ) -> list[str]:
     """The greedy answer to each query, or the likeliest of its options, in the intervention's stored prompt format."""
-    asked, shown = as_examples(queries, "queries"), as_examples(demos, "demos")
+    asked, shown = as_examples(queries, "queries"), checked_demos(demos)
     format = {"template": template, "image_size": image_size, "tiling": tiling, "max_new_tokens": max_new_tokens}
     multiline = any("\n" in demo.output for demo in shown) or None
     engine = open_engine(
@@ -41,6 +41,8 @@ def predict(
         multiline=multiline,
         **format,
     )
+    if not (engine.prompter.format.options or any(query.options for query in asked)):
+        engine.prompter.format.suited_to(shown)  # answers like the demonstrations' must not be cut short
     return engine.answer(engine.prompter.prompts(shown, asked, room=1), [intervention])[0] if asked else []
 
 
@@ -57,5 +59,7 @@ def prepare(
 ) -> dict[str, Tensor]:
     """A left-padded batch for your own `model.generate(**batch)`, in the intervention's stored prompt format."""
     engine = open_engine(model, processor, [intervention], template=template, image_size=image_size, tiling=tiling)
-    prompts = engine.prompter.prompts(as_examples(demos, "demos"), require_queries(queries))
+    if intervention is not None:
+        check_edit(engine.anatomy, intervention)
+    prompts = engine.prompter.prompts(checked_demos(demos), require_queries(queries))
     return model_inputs(engine.anatomy, engine.prompter, prompts)

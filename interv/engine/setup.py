@@ -22,6 +22,14 @@ def require_queries(queries: Iterable[Example | str]) -> list[Example]:
     return examples
 
 
+def checked_demos(demos: Iterable[Example]) -> list[Example]:
+    examples = as_examples(demos, "demos")
+    for demo in examples:
+        if not demo.output.strip():
+            raise IntervError(f"{demo.where} is a demonstration without an output. Use iv.Example(input, output).")
+    return examples
+
+
 def open_engine(
     model: nn.Module,
     processor: Any,
@@ -34,7 +42,7 @@ def open_engine(
     """Prompts follow the edits' stored format, or else the model's default. Overrides that are not None come first."""
     config = Anatomy(model).model.config
     given = {name: value for name, value in overrides.items() if value is not None}
-    stored = [format for edit in edits if (format := getattr(edit, "format", None))]
+    stored = [format for edit in edits if isinstance(format := getattr(edit, "format", None), PromptFormat)]
     formats = [replace(format, **given) for format in stored or [PromptFormat(template=default_template(config))]]
     if len({(format.template, format.image_size, format.tiling) for format in formats}) > 1:
         raise IntervError("These interventions were fitted on different prompts. Pass template= and image_size=.")

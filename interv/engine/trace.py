@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from interv.engine.engine import Engine
-from interv.engine.setup import open_engine, require_queries
+from interv.engine.setup import checked_demos, open_engine, require_queries
 from interv.errors import IntervError
 from interv.hooks import anatomy
 from interv.hooks.sites import Site
 from interv.tasks import counterfactuals as swaps
 from interv.tasks.example import Example
 from interv.tasks.prompts import Prompter
-from interv.tasks.task import as_examples
 
 CONTRASTS = ("total", "mapping")
 
@@ -86,9 +85,9 @@ def trace(
     batch_tokens: int | None = None,
 ) -> Traces:
     """Record `sites` (by default every `attn`, `mlp` and `resid`) for each query in the three contexts."""
-    shown, asked = as_examples(demos, "demos"), require_queries(queries)
-    if not shown or not all(demo.output for demo in shown):
-        raise IntervError("A trace needs at least one demonstration, and each needs an output.")
+    shown, asked = checked_demos(demos), require_queries(queries)
+    if not shown:
+        raise IntervError("A trace needs at least one demonstration. Give some in demos.")
     engine = open_engine(
         model, processor, template=template, image_size=image_size, tiling=tiling, fast=fast, batch_tokens=batch_tokens
     )
