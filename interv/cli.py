@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -157,7 +158,9 @@ def _columns(pairs: list[str] | None) -> dict[str, str]:
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="interv")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            app(arguments, prog_name="interv")
     except (IntervError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

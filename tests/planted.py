@@ -1,7 +1,7 @@
 """A tiny model trained so that a diagnosis of it has a known answer.
 
 It answers "old" to the first question of a prompt, and correctly to every later one. So it scores 0 zero-shot and 1
-after any demonstrations, whatever their outputs: the total contrast holds the effect, and the mapping contrast does not.
+after any demonstrations, whatever their outputs: the total contrast holds the effect, and the mapping contrast none.
 """
 
 import functools

@@ -53,7 +53,10 @@ def test_apply_answers_a_file_or_single_queries(home, tmp_path, capsys):
     assert code("apply", home / "out", tmp_path / "new.csv", "--out", tmp_path / "answers.jsonl") == 0
     assert code("apply", home / "out/intervention.safetensors", "--query", "302 big") == 0
     assert capsys.readouterr().out == "red\ngreen\nblue\n"
-    assert json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[1]) == {"input": "301 cold", "answer": "green"}
+    assert json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[1]) == {
+        "input": "301 cold",
+        "answer": "green",
+    }
 
 
 def test_the_built_in_task_runs_on_a_vision_model_and_an_abstention_saves_no_edit(tmp_path, capsys):
@@ -94,7 +97,19 @@ def test_bad_input_gets_a_message_and_changes_nothing(home, tmp_path, monkeypatc
 
 
 def test_a_bad_task_is_refused_without_importing_torch(home):
-    command = [sys.executable, "-X", "importtime", "-m", "interv", "diagnose", "few.csv", "--model", "m", "--out", "new"]
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "interv",
+        "diagnose",
+        "few.csv",
+        "--model",
+        "m",
+        "--out",
+        "new",
+    ]
     result = subprocess.run(command, cwd=home, capture_output=True, text=True)
     assert result.returncode == 2
     assert "Too few examples" in result.stderr

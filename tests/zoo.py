@@ -6,6 +6,8 @@ Hidden size, heads, head width and depth all differ, and norm weights are random
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers.models.idefics2.image_processing_pil_idefics2 import Idefics2ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 import interv as iv
 
@@ -95,10 +97,10 @@ def _processor(family):
     common = {"tokenizer": tokenizer(), "chat_template": _CHAT}
     match family:
         case "idefics3":
-            images = tf.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+            images = Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
             return tf.Idefics3Processor(images, image_seq_len=4, **common)
         case "idefics2":
-            images = tf.Idefics2ImageProcessorPil(size={"shortest_edge": 16, "longest_edge": 32})
+            images = Idefics2ImageProcessorPil(size={"shortest_edge": 16, "longest_edge": 32})
             return tf.Idefics2Processor(images, image_seq_len=3, **common)
         case "llava_next":
             images = tf.LlavaNextImageProcessorPil(

@@ -1,7 +1,6 @@
 """One model with one prompt format: checks a request, and sends each edit to the fastest backend that can run it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,6 +17,7 @@ from interv.engine.plain import Plain
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.blocks import Blocks, borrowed
+from interv.hooks.foreign import ChangedByHook, hooked_outside_stack, watching_hooks
 from interv.hooks.intervene import Edit, check_edit
 from interv.hooks.sites import Site
 from interv.tasks.example import Example
@@ -61,13 +61,21 @@ class Engine:
     ) -> None:
         """Add `weight` times each site's last-token activations to its [prompt, width] tensor."""
 
+        if edit is not None and isinstance(at := getattr(edit, "at", None), str) and at == "generated":
+            raise IntervError('An edit with at="generated" never reaches the last prompt token. Use "answer".')
+        added = False
+
         def sink(part: slice, site: Site, states: Tensor) -> None:
+            nonlocal added
+            added = True
             into[site][part].add_(states.cpu(), alpha=weight)
 
-        with self._backends([edit]) as routes:
-            if edit and isinstance(edit.at, str) and edit.at == "generated":
-                raise IntervError('An edit with at="generated" never reaches the last prompt token. Use "answer".')
-            routes[0][0].states(prompts, edit, list(into), sink)
+        def work(backend: Backend, _indices: list[int]) -> None:
+            if added:
+                raise IntervError("A hook on this model began to change it part-way through. Pass fast=False.")
+            backend.states(prompts, edit, list(into), sink)
+
+        self._route([edit], work)
 
     def zeros(self, count: int, sites: Sequence[Site]) -> dict[Site, Tensor]:
         dtype = torch.promote_types(self.anatomy.model.dtype, torch.float32)
@@ -81,9 +89,11 @@ class Engine:
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
         self.require_head()
         scores = torch.empty(len(edits), len(prompts), max(map(len, answers)))
-        with self._backends(edits) as routes:
-            for backend, indices in routes:
-                scores[indices] = backend.score(prompts, [edits[index] for index in indices], answers)
+
+        def work(backend: Backend, indices: list[int]) -> None:
+            scores[indices] = backend.score(prompts, [edits[index] for index in indices], answers)
+
+        self._route(edits, work)
         return scores
 
     def answer(self, prompts: Sequence[Prompt], edits: Edits) -> list[list[str]]:
@@ -156,11 +166,13 @@ class Engine:
 
         texts: list[list[str]] = [[] for _ in edits]
         logprobs = torch.empty(len(edits), len(prompts))
-        with self._backends(edits) as routes:
-            for backend, indices in routes:
-                answers, logprobs[indices] = backend.generate(prompts, [edits[i] for i in indices], unfinished, watched)
-                for index, row in zip(indices, answers, strict=True):
-                    texts[index] = list(map(text, row))
+
+        def work(backend: Backend, indices: list[int]) -> None:
+            answers, logprobs[indices] = backend.generate(prompts, [edits[i] for i in indices], unfinished, watched)
+            for index, row in zip(indices, answers, strict=True):
+                texts[index] = list(map(text, row))
+
+        self._route(edits, work)
         return texts, logprobs
 
     def require_head(self) -> None:
@@ -170,13 +182,20 @@ class Engine:
                 "language-model head, as iv.load_model returns it."
             )
 
-    @contextmanager
-    def _backends(self, edits: Edits) -> Iterator[list[tuple[Backend, list[int]]]]:
+    def _route(self, edits: Edits, work: Callable[[Backend, list[int]], None]) -> None:
+        """Call `work` with each backend that is needed, and the indices of its edits."""
         for edit in edits:
             if edit is not None:
                 check_edit(self.anatomy, edit)
-        routes: dict[Backend, list[int]] = {}
-        for index, edit in enumerate(edits):
-            routes.setdefault(self._packed if self._packed and can_branch(edit) else self._plain, []).append(index)
-        with borrowed(self.anatomy):
-            yield list(routes.items())
+        packed = [index for index, edit in enumerate(edits) if can_branch(edit)]
+        if self._packed and packed and not hooked_outside_stack(self.anatomy):
+            try:
+                with borrowed(self.anatomy), watching_hooks(self.anatomy):
+                    work(self._packed, packed)
+            except ChangedByHook:
+                self._packed, packed = None, []
+        else:
+            packed = []
+        if plain := sorted(set(range(len(edits))) - set(packed)):
+            with borrowed(self.anatomy):
+                work(self._plain, plain)

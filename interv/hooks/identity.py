@@ -25,20 +25,14 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "ModelIdentity":
-        last = anatomy.blocks[-1]
-        modules = {
-            "embedding": anatomy.stack.get_input_embeddings(),
-            "last_attention_output": last.get_submodule(anatomy.layout.heads.path),
-            "last_query": last.get_submodule(
-                anatomy.layout.q.path
-            ),  # a merged LoRA often changes neither of the others
-        }
-        weights = {name: getattr(module, "weight", None) for name, module in modules.items()}
+        # Every matrix of a block, since a fine-tune may change any one of them alone.
+        weights = {f"last_block.{name}": each for name, each in anatomy.blocks[-1].named_parameters() if each.ndim == 2}
+        weights["embedding"] = anatomy.stack.get_input_embeddings().weight
         # Quantised and offloaded weights cannot be compared, and are left out.
         samples = {
             name: _sample(weight)
             for name, weight in weights.items()
-            if isinstance(weight, Tensor) and weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
+            if weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
         }
         config = anatomy.model.config
         return cls(config.name_or_path, config.model_type, len(anatomy.blocks), anatomy.hidden_size, samples)

@@ -34,6 +34,7 @@ def as_json(diagnosis: Diagnosis) -> str:
         "environment": diagnosis.environment,
         "seconds": diagnosis.seconds,
         "diagnostics": [vars(row) | {"site": row.site.name} for row in diagnosis.diagnostics],
+        "screening_queries": diagnosis.screening_queries,
         "splits": examples(diagnosis),
         "predictions": diagnosis.predictions,
     }

@@ -14,7 +14,7 @@ from interv.tasks.metrics import METRICS
 from interv.theory.results import Diagnosis
 
 _FIGURES = {  # diagnostic: (axis label, caption)
-    "static_recovery": ("static recovery", "One fixed vector at each site, at scale 1, on the validation queries."),
+    "static_recovery": ("static recovery", "One fixed vector at each site, at scale 1, on {n} validation queries."),
     "conditional_recovery": ("conditional recovery", "A vector predicted from each query, likewise."),
     "sharedness": ("sharedness", "The share of the change's energy that all queries have in common."),
     "predictor_r2": (
@@ -34,7 +34,9 @@ def as_html(diagnosis: Diagnosis) -> str:
     return environment.get_template("page.html").render(
         diagnosis=diagnosis,
         verdict=verdict,
-        figures=[(_embedded(figure), caption) for figure, caption in figures if figure],
+        figures=[
+            (_embedded(figure), caption.format(n=diagnosis.screening_queries)) for figure, caption in figures if figure
+        ],
         queries=examples(diagnosis)["test"],
         answers={
             name: [(text, metric.correct(text, query)) for text, query in zip(texts, test, strict=True)]

@@ -17,6 +17,7 @@ from interv.tasks.records import Record, column_key, missing_column, read_record
 
 FIELDS = ("input", "output", "image", "answers", "options")
 _LIST_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-+]?[\d.]+|True|False)(?:\s*,\s*|\s+|$)""")
+_LIKE_INPUT = ("input", "question", "query", "prompt", "instruction", "text", "sentence")
 
 
 class Task(Sequence[Example]):
@@ -96,6 +97,8 @@ def _from_rows(path: Path, columns: Mapping[str, str] | None, labelled: bool) ->
         found |= dict.fromkeys(column_key(name) for name, _ in record[1])
         yield _example(record, names, required, path.parent, labelled)
     if names["input"] not in found and (unread := [name for name in found if name and name not in names.values()]):
+        if any(word in name for name in unread for word in _LIKE_INPUT):
+            raise missing_column(str(path), "input", found)
         warnings.warn(
             f"{path} has no 'input' column, so the model sees the images alone and not {', '.join(map(repr, unread))}. "
             'If one of those is the question, map it with --column input=NAME (in Python, columns={"input": "NAME"}).',

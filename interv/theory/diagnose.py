@@ -1,6 +1,7 @@
 """One episode from traces to a recommendation. The test queries are run last, after every choice is made."""
 
 import timeit
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -20,7 +21,7 @@ from interv.theory.episode import Episode
 from interv.theory.fitting import Fitter, Recipe
 from interv.theory.profile import rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Recommendation
-from interv.theory.search import FAMILIES, Search, Trial
+from interv.theory.search import FAMILIES, Search, Trial, screening_size
 from interv.theory.selection import select
 from interv.theory.settings import PROTOCOLS
 
@@ -42,7 +43,9 @@ class _Run:
         fitting = self.write([], [*splits.estimation, *splits.predictor])
         queries = [*splits.estimation, *splits.predictor, *splits.validation]
         self.traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, self.sites)
-        for prompts in (fitting, self.validation):
+        size = screening_size(len(self.validation))
+        parts = [part for part in (self.validation[:size], self.validation[size:]) if part]
+        for prompts in (fitting, *parts):
             engine.retain(prompts, self.sites)
         self.fitter = Fitter(
             self.traces,
@@ -51,11 +54,11 @@ class _Run:
             seed=self.settings.seed,
             edited_states=lambda edit, sites: engine.states(fitting, sites, edit),
         )
-        self.search = Search(
-            self.fitter, self.sites, self.protocol, lambda edits: engine.grade(self.validation, edits, self.metric)
-        )
-        contexts = self.validation, self.write(splits.demos, splits.validation)
-        self.baselines = [engine.grade(prompts, [None], self.metric).correct[0] for prompts in contexts]
+        graders = [partial(engine.grade, part, metric=self.metric) for part in parts]
+        self.search = Search(self.fitter, self.sites, self.protocol, graders)
+        zero_shot = torch.cat([grade([None]).correct[0] for grade in graders])
+        explicit = engine.grade(self.write(splits.demos, splits.validation), [None], self.metric).correct[0]
+        self.baselines = zero_shot, explicit
 
     def choose(self) -> dict[str, Trial]:
         best: dict[str, Trial] = {}
@@ -68,15 +71,20 @@ class _Run:
                     best[name] = self.search.multi(best[f"local_{selection}"])
         return best
 
-    def recovery(self, recipe: Recipe) -> float | None:
-        """On validation; None if the recipe was not tried."""
-        trial = self.search.trials.get(recipe)
-        return statistics.recovery(trial.correct, *self.baselines) if trial else None
+    def recovery(self, trial: Trial) -> float | None:
+        return statistics.recovery(trial.correct, *self.baselines)
+
+    def screened_recovery(self, recipe: Recipe) -> float | None:
+        """On the screening queries; None if the recipe was not tried."""
+        if recipe not in self.search.marks[0]:
+            return None
+        correct = self.search.run([recipe], screening=True)[0].correct
+        return statistics.recovery(correct, *(marks[: len(correct)] for marks in self.baselines))
 
     def kappa(self, local_static: Trial) -> float | None:
-        if self.recovery(local_static.recipe) is None:
+        if self.recovery(local_static) is None:
             return None
-        return dispersion(torch.tensor([self.recovery(probe.recipe) for probe in self.search.probes(local_static)]))
+        return dispersion(torch.tensor([self.recovery(probe) for probe in self.search.probes(local_static)]))
 
     def additive_fit(self, edit: Intervention) -> float | None:
         """How much of the way to the explicit state the edit takes the last block's output, on validation."""
@@ -108,13 +116,13 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
     edits = {name: run.fitter.build(trial.recipe) for name, trial in best.items()}
     for edit in edits.values():
         edit.identity, edit.format = ModelIdentity.of(engine.anatomy), episode.prompter.format
-    recoveries = {name: run.recovery(best[name].recipe) for name in by_merit}
+    recoveries = {name: run.recovery(best[name]) for name in by_merit}
     chosen, reason = select(recoveries, {name: edit.nbytes for name, edit in edits.items()}, settings.target)
 
     with stages.stage("Computing diagnostics"):
         sample = run.write(splits.demos, splits.estimation[:_NOISE_QUERIES])
         noise = rounding_noise(engine, sample, run.sites, seed=settings.seed)
-        diagnostics = site_profile(run.fitter, run.protocol.predictors[0], run.recovery, noise)
+        diagnostics = site_profile(run.fitter, run.protocol.predictors[0], run.screened_recovery, noise)
         kappa = run.kappa(best["local_static"])
         fit_add, recovery_add = run.additive_fit(edits[by_merit[0]]), recoveries[by_merit[0]]
 
@@ -163,6 +171,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             families[chosen].recovery_interval if chosen in families else None,
         ),
         diagnostics=diagnostics,
+        screening_queries=screening_size(len(splits.validation)),
         kappa=kappa,
         strongest=by_merit[0],
         fit_add=fit_add,

@@ -46,7 +46,7 @@ class SiteDiagnostics:
     reconstruction: float | None
     sharedness: float | None
     predictor_r2: float | None
-    static_recovery: float | None  # on validation, at scale 1; None if not tried
+    static_recovery: float | None  # on the screening queries, at scale 1; None if not tried
     conditional_recovery: float | None
     noise_floor: float | None  # rounding's share of `norm`; None in float32 or better
 
@@ -74,6 +74,7 @@ class Diagnosis:
     families: dict[str, Family]
     recommendation: Recommendation
     diagnostics: list[SiteDiagnostics]
+    screening_queries: int  # the first so many of the validation split
     kappa: float | None
     strongest: str  # the family that is most accurate on validation, whose edit the next two describe
     fit_add: float | None

@@ -1,12 +1,14 @@
 """Choosing each family's sites, contrast, scale, timing and predictor on the validation queries.
 
 Every candidate is marked on its whole answers. The search narrows by stages: all sites at scale 1, then scales at the
-few best, then timing and predictor for the best of those.
+few best, then timing and predictor for the best of those. A wide stage is first run on the screening queries, a third
+of the split, and only its leaders go on to the rest.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from jaxtyping import Bool
 from torch import Tensor
 
@@ -19,6 +21,14 @@ from interv.theory.settings import Protocol
 FAMILIES = ("local_static", "local_conditional", "multi_static", "multi_conditional")
 SITE_COUNTS = (2, 3, 5)
 _SHORTLIST = 3
+_FINALISTS = 6
+_LEAST_SCREENING = 20
+
+Grader = Callable[[list[Intervention]], Graded]
+
+
+def screening_size(queries: int) -> int:
+    return min(queries, max(_LEAST_SCREENING, queries // 3))
 
 
 @dataclass(frozen=True)
@@ -37,33 +47,45 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
     return sorted(trials, key=lambda trial: trial.merit, reverse=True)
 
 
-class Search:
-    def __init__(
-        self, fitter: Fitter, sites: Sequence[Site], protocol: Protocol, grade: Callable[[list[Intervention]], Graded]
-    ) -> None:
-        self.fitter, self.sites, self.protocol, self.grade = fitter, sites, protocol, grade
-        self.trials: dict[Recipe, Trial] = {}
+def _likeliest(trials: Iterable[Trial]) -> list[Trial]:
+    """An edit that is too weak to get answers right still shows in the log-probability."""
+    return sorted(trials, key=lambda trial: trial.logprob, reverse=True)
 
-    def run(self, recipes: Iterable[Recipe]) -> list[Trial]:
-        recipes = list(dict.fromkeys(recipes))
-        if new := [recipe for recipe in recipes if recipe not in self.trials]:
-            graded = self.grade([self.fitter.build(recipe) for recipe in new])
-            logprobs = graded.logprob.nan_to_num(nan=-float("inf")).mean(dim=1).tolist()  # a large edit can overflow
-            self.trials.update(zip(new, map(Trial, new, graded.correct, logprobs), strict=True))
-        return [self.trials[recipe] for recipe in recipes]
+
+class Search:
+    """`graders` mark edits on the screening queries and, if there are more, on the rest of the validation split."""
+
+    def __init__(self, fitter: Fitter, sites: Sequence[Site], protocol: Protocol, graders: Sequence[Grader]) -> None:
+        self.fitter, self.sites, self.protocol, self.graders = fitter, sites, protocol, graders
+        self.marks: list[dict[Recipe, tuple[Tensor, Tensor]]] = [{} for _ in graders]
+
+    def run(self, recipes: Iterable[Recipe], *, screening: bool = False) -> list[Trial]:
+        recipes, parts = list(dict.fromkeys(recipes)), self.marks[:1] if screening else self.marks
+        for grade, marks in zip(self.graders, parts, strict=False):
+            if new := [recipe for recipe in recipes if recipe not in marks]:
+                graded = grade([self.fitter.build(recipe) for recipe in new])
+                logprobs = graded.logprob.nan_to_num(nan=-torch.inf)  # a large edit can overflow
+                marks.update(zip(new, zip(graded.correct, logprobs, strict=True), strict=True))
+
+        def trial(recipe: Recipe) -> Trial:
+            correct, logprobs = map(torch.cat, zip(*(marks[recipe] for marks in parts), strict=True))
+            return Trial(recipe, correct, float(logprobs.mean()))
+
+        return list(map(trial, recipes))
+
+    def race(self, recipes: Iterable[Recipe]) -> list[Trial]:
+        """The leaders on the screening queries, marked on all and ranked."""
+        screened = self.run(recipes, screening=True)
+        leaders = *ranked(screened)[:_FINALISTS], *_likeliest(screened)[:_SHORTLIST]
+        return ranked(self.run(trial.recipe for trial in leaders))
 
     def local(self, *, conditional: bool) -> Trial:
         predictor = self.protocol.predictors[0] if conditional else None
-        screened = self.run(
-            Recipe((s,), contrast, predictor) for contrast in self.protocol.contrasts for s in self.sites
-        )
-        # A site that is too weak at scale 1 to get answers right still shows in the log-probability.
-        likeliest = sorted(screened, key=lambda trial: trial.logprob, reverse=True)
-        shortlist = [*ranked(screened)[:_SHORTLIST], *likeliest[:_SHORTLIST]]
-        scaled = self.run(replace(trial.recipe, scale=scale) for trial in shortlist for scale in self.protocol.scales)
-        return ranked(self.run(variant for trial in ranked(scaled)[:_SHORTLIST] for variant in self._variants(trial)))[
-            0
-        ]
+        sites = self.race(Recipe((s,), contrast, predictor) for contrast in self.protocol.contrasts for s in self.sites)
+        shortlist = *sites[:_SHORTLIST], *_likeliest(sites)[:_SHORTLIST]
+        scaled = self.race(replace(trial.recipe, scale=scale) for trial in shortlist for scale in self.protocol.scales)
+        leaders = ranked(self.run(trial.recipe for trial in (*sites, *scaled)))[:_SHORTLIST]
+        return ranked(self.run(variant for trial in leaders for variant in self._variants(trial)))[0]
 
     def probes(self, local: Trial) -> list[Trial]:
         """The static edit at each attention and MLP output alone, with the contrast and norm of `local`."""
@@ -78,14 +100,13 @@ class Search:
         predictor = self.protocol.predictors[0] if local.recipe.predictor else None
         recipes = []
         for contrast in self.protocol.contrasts:
-            alone = self.run(Recipe((site,), contrast, predictor) for site in self.sites if site.kind != "resid")
-            strongest = [trial.recipe.sites[0] for trial in ranked(alone)]
+            alone = (Recipe((site,), contrast, predictor) for site in self.sites if site.kind != "resid")
+            strongest = [trial.recipe.sites[0] for trial in ranked(self.run(alone, screening=True))]
             for count in SITE_COUNTS:
                 sites = tuple(sorted(strongest[:count], key=lambda site: site.order))
-                recipes += [
-                    Recipe(sites, contrast, predictor, fit=fit, rank=rank) for fit in self.protocol.multi_site_fits
-                ]
-        leaders = ranked(self.run(self.fitter.matched(recipe, norm) for recipe in recipes))[:2]
+                fits = self.protocol.multi_site_fits
+                recipes += [Recipe(sites, contrast, predictor, fit=fit, rank=rank) for fit in fits]
+        leaders = self.race(self.fitter.matched(recipe, norm) for recipe in recipes)[:2]
         variants = (variant for trial in leaders for variant in self._variants(trial))
         return ranked(self.run(self.fitter.matched(variant, norm) for variant in variants))[0]
 

@@ -122,10 +122,10 @@ def test_fields_that_make_no_edit_are_refused(path, change, message):
         iv.load(path)
 
 
-def tuned():
+def tuned(path):
     model, _ = zoo.build("llama")
     for block in ref.blocks(model):
-        block.self_attn.q_proj.weight.data += 0.01
+        block.get_submodule(path).weight.data += 0.01
     return model
 
 
@@ -133,7 +133,8 @@ def tuned():
     ("make", "difference"),
     [
         (lambda: zoo.build("llama", seed=1)[0], "weights"),
-        (tuned, "weights"),
+        (lambda: tuned("self_attn.v_proj"), "weights"),
+        (lambda: tuned("mlp.up_proj"), "weights"),
         (lambda: zoo.build("mistral")[0], "architecture"),
         (lambda: zoo.build("llama", num_hidden_layers=2)[0], "architecture"),
     ],

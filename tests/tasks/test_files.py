@@ -70,7 +70,10 @@ class TestEveryFormat:
     def test_a_question_beside_an_image_is_not_dropped_in_silence(self, tmp_path, suffix):
         picture(tmp_path / "a.png")
         file = write(tmp_path / f"t.{suffix}", [{"question": "Colour?", "image": "a.png", "output": "black"}])
-        with pytest.warns(UserWarning, match="images alone and not 'question'"):
+        with pytest.raises(iv.IntervError, match="no 'input' column; it has 'question'"):
+            iv.Task.from_file(file)
+        file = write(tmp_path / f"t.{suffix}", [{"licence": "CC0", "image": "a.png", "output": "black"}])
+        with pytest.warns(UserWarning, match="images alone and not 'licence'"):
             iv.Task.from_file(file)
 
 

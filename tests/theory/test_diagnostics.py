@@ -18,7 +18,9 @@ def planted(deviations, queries=60, width=50):
     """A mean of norm 3, and exactly these deviations along the first axes."""
     noise = normal(queries, len(deviations))
     change = torch.zeros(queries, width)
-    change[:, : len(deviations)] = torch.linalg.qr(noise - noise.mean(dim=0)).Q * queries**0.5 * torch.tensor(deviations)
+    change[:, : len(deviations)] = (
+        torch.linalg.qr(noise - noise.mean(dim=0)).Q * queries**0.5 * torch.tensor(deviations)
+    )
     change[:, -1] = 3
     return change
 
