@@ -18,7 +18,7 @@ from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
 from interv.engine.backend import Edits
 from interv.hooks.anatomy import Visitor
 from interv.hooks.blocks import Blocks
-from interv.hooks.intervene import Edit
+from interv.hooks.intervene import Edit, parts
 from interv.hooks.sites import Site
 from interv.hooks.tokens import select_by_offset
 
@@ -29,12 +29,15 @@ def can_branch(edit: Edit | None) -> bool:
     """Whether the edit leaves the prompt alone up to its last token, and has one value for all rows of a batch."""
     if edit is None:
         return True
-    late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
+    sites = {site for part in parts(edit) for site in part.sites}
     # Lanes share one hook a site, which cannot keep each edit's own order between a head and the whole that holds it.
-    nested = any(site.head is not None and Site(site.kind, site.layer) in edit.sites for site in edit.sites)
-    return (
-        late and not nested and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
-    )
+    nested = any(site.head is not None and Site(site.kind, site.layer) in sites for site in sites)
+    return not nested and all(map(_suits_lanes, parts(edit)))
+
+
+def _suits_lanes(edit: Edit) -> bool:
+    late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
+    return late and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
 
 
 def first_layer(edit: Edit | None, depth: int) -> int:
@@ -44,7 +47,7 @@ def first_layer(edit: Edit | None, depth: int) -> int:
 def starting_points(edits: Edits, depth: int) -> set[Site]:
     """The unedited states that lanes for these edits start from or read."""
     entries = {Site("resid_pre", first_layer(edit, depth)) for edit in edits}
-    return entries | {edit.reads for edit in edits if edit and edit.reads}
+    return entries | {part.reads for edit in edits if edit for part in parts(edit) if part.reads}
 
 
 def recorders(sites: Iterable[Site], rows: Tensor, into: States) -> list[tuple[Site, Visitor]]:
@@ -138,9 +141,8 @@ class Branches:
 
     def _editors(self, lanes: Lanes, edits: Edits) -> list[tuple[Site, Visitor]]:
         changes: Mapping[Site, list[tuple[Edit, Tensor, Tensor]]] = defaultdict(list)
-        for index in np.unique(lanes.edit):
-            if (edit := edits[index]) is None:
-                continue
+        running = [(index, part) for index in np.unique(lanes.edit) if (whole := edits[index]) for part in parts(whole)]
+        for index, edit in running:
             selected = torch.from_numpy(lanes.edit == index) & select_by_offset(
                 str(edit.at), torch.from_numpy(lanes.step - 1)
             )

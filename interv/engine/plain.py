@@ -16,7 +16,7 @@ from interv.engine.backend import Answers, Edits, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
-from interv.hooks.intervene import Edit, intervene
+from interv.hooks.intervene import Edit, intervene, parts
 from interv.hooks.passes import replaced
 from interv.hooks.record import record
 from interv.hooks.sites import Site
@@ -133,7 +133,7 @@ class Plain:
         *,
         room: int = 0,
     ) -> None:
-        for edit in filter(None, edits):
+        for edit in (part for whole in edits if whole for part in parts(whole)):
             per_row = not edit.reads and any(value.ndim > 1 for value in edit.values(None).values())
             if per_row or isinstance(edit.at, Tensor):
                 raise IntervError(

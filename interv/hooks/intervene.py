@@ -37,13 +37,22 @@ class Edit(Protocol):
     def combine(self, activation: Tensor, value: Tensor) -> Tensor: ...
 
 
+def parts(edit: Edit) -> list[Edit]:
+    """The edit, then its follow-up for the generated tokens if it has one."""
+    if (follow_up := getattr(edit, "follow_up", None)) is None:
+        return [edit]
+    if not isinstance(at := getattr(follow_up, "at", None), str) or at != "generated" or len(parts(follow_up)) > 1:
+        raise IntervError('A follow-up is one edit of the generated tokens, as in iv.Static(vectors, at="generated").')
+    return [edit, follow_up]
+
+
 def check_edit(anatomy: Anatomy, edit: Edit) -> None:
     """Raise unless the edit fits the model."""
     if not hasattr(edit, "combine"):
         raise IntervError(f"Expected an intervention, not {type(edit).__name__}. Use iv.Static or iv.load(path).")
     if edit.identity is not None:
         edit.identity.require(anatomy)
-    for site, width in edit.widths():
+    for site, width in (pair for part in parts(edit) for pair in part.widths()):
         if anatomy.width(site) != width:
             raise IntervError(
                 f"{site} has width {anatomy.width(site)} in this model, but the intervention has {width} there. "
@@ -54,8 +63,9 @@ def check_edit(anatomy: Anatomy, edit: Edit) -> None:
 class _Editor(Listener):
     writes = True
 
-    def __init__(self, edit: Edit, prompt_lengths: PromptLengths) -> None:
+    def __init__(self, edit: Edit, prompt_lengths: PromptLengths, *, may_idle: bool) -> None:
         super().__init__(edit.at, prompt_lengths)
+        self.matched = may_idle
         self.edit, self.reads_prompt_end = edit, edit.reads is not None
         self.values: Mapping[Site, Tensor] | None = None
 
@@ -118,5 +128,6 @@ def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLeng
         check_edit(anatomy, edit)
     with ExitStack() as stack:
         for edit in interventions:
-            stack.enter_context(listen(anatomy, _Editor(edit, prompt_lengths)))
+            for part in parts(edit):  # a pass over prompts alone leaves a follow-up nothing to do
+                stack.enter_context(listen(anatomy, _Editor(part, prompt_lengths, may_idle=part is not edit)))
         yield

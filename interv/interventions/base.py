@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.identity import ModelIdentity
+from interv.hooks.intervene import parts
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, checked_selector
 from interv.interventions import storage
@@ -34,7 +35,8 @@ OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 class Intervention(nn.Module):
     """An edit is *where* (`sites`, `at`), *which value* (`values`) and *how* (`operation`).
 
-    A fitted one also knows its model (`identity`) and its prompts (`format`).
+    A fitted one also knows its model (`identity`) and its prompts (`format`). Its `follow_up`, if it has one, is a
+    second edit of the generated tokens that is applied and saved with it.
     """
 
     kind: ClassVar[str]  # its name in files
@@ -49,6 +51,7 @@ class Intervention(nn.Module):
         self.at, self.operation, self.reads = checked_selector(at), operation, reads
         self.identity: ModelIdentity | None = None
         self.format: PromptFormat | None = None
+        self.follow_up: Intervention | None = None
 
     def widths(self) -> list[tuple[Site, int]]:
         raise NotImplementedError
@@ -72,22 +75,29 @@ class Intervention(nn.Module):
 
     def save(self, path: str | os.PathLike[str], *, model: nn.Module | None = None) -> None:
         """Write a safetensors file. Give `model` to tie an edit that you built by hand to it."""
-        if not type(self).__module__.startswith("interv."):
-            raise IntervError(f"{type(self).__name__} cannot be saved: a file holds tensors, not code.")
+        for part in parts(self):
+            if not type(part).__module__.startswith("interv."):
+                raise IntervError(f"{type(part).__name__} cannot be saved: a file holds tensors, not code.")
         if not all(tensor.isfinite().all() for tensor in self.state_dict().values()):
             raise IntervError("This intervention's values are no longer finite. Train it again with smaller steps.")
         identity = self.identity if model is None else ModelIdentity.of(Anatomy(model))
         mask = {"mask": self.at} if isinstance(self.at, Tensor) else {}
         fields = {
-            "kind": self.kind,
-            "sites": [site.name for site in self.sites],
-            "reads": self.reads and self.reads.name,
-            "operation": self.operation,
-            "at": "mask" if mask else self.at,
+            **self._description(),
+            "follow_up": self.follow_up and self.follow_up._description(),
             "model": identity and asdict(identity),
             "prompt": self.format and asdict(self.format),
         }
         storage.write(path, self.state_dict() | mask, fields)
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "sites": [site.name for site in self.sites],
+            "reads": self.reads and self.reads.name,
+            "operation": self.operation,
+            "at": "mask" if isinstance(self.at, Tensor) else self.at,
+        }
 
     def _hold(self, name: str, tensor: Tensor) -> None:
         """Keep a tensor. One that requires gradients stays attached; any other is copied."""
@@ -101,5 +111,6 @@ class Intervention(nn.Module):
     def __repr__(self) -> str:
         at = "a mask" if isinstance(self.at, Tensor) else repr(self.at)
         reads = f", reads={self.reads.name}" if self.reads else ""
+        then = f", follow_up={self.follow_up!r}" if self.follow_up else ""
         where = ", ".join(site.name for site in self.sites)
-        return f"{type(self).__name__}([{where}], at={at}, operation={self.operation!r}{reads})"
+        return f"{type(self).__name__}([{where}], at={at}, operation={self.operation!r}{reads}{then})"

@@ -1,6 +1,9 @@
 """Opening a saved intervention."""
 
 import os
+from typing import Any
+
+from torch import Tensor
 
 from interv.errors import IntervError
 from interv.hooks.identity import ModelIdentity
@@ -12,6 +15,7 @@ from interv.interventions.static import Static
 from interv.tasks.format import PromptFormat
 
 KINDS: dict[str, type[Intervention]] = {kind.kind: kind for kind in (Static, Conditional)}
+_FOLLOW_UP = "follow_up."  # in front of its tensors' names
 
 
 def load(path: str | os.PathLike[str], *, any_model: bool = False) -> Intervention:
@@ -20,15 +24,22 @@ def load(path: str | os.PathLike[str], *, any_model: bool = False) -> Interventi
     if isinstance(kind := fields.get("kind"), str) and kind not in KINDS:
         raise IntervError(f"{path} holds a {kind!r} intervention, which this release cannot read. Upgrade interv.")
     try:
-        edit = KINDS[fields["kind"]].from_tensors(
-            [Site.parse(name) for name in fields["sites"]],
-            fields["reads"] and Site.parse(fields["reads"]),
-            tensors,
-            at=tensors["mask"] if fields["at"] == "mask" else fields["at"],
-            operation=fields["operation"],
-        )
+        edit = _build(fields, tensors)
+        if follow_up := fields.get("follow_up"):
+            own = {name.removeprefix(_FOLLOW_UP): t for name, t in tensors.items() if name.startswith(_FOLLOW_UP)}
+            edit.follow_up = _build(follow_up, own)
         edit.identity = ModelIdentity(**fields["model"]) if fields["model"] and not any_model else None
         edit.format = fields["prompt"] and PromptFormat(**fields["prompt"])
     except (KeyError, TypeError, ValueError) as error:
         raise storage.corrupt(path, repr(error)) from error
     return edit
+
+
+def _build(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Intervention:
+    return KINDS[fields["kind"]].from_tensors(
+        [Site.parse(name) for name in fields["sites"]],
+        fields["reads"] and Site.parse(fields["reads"]),
+        tensors,
+        at=tensors["mask"] if fields["at"] == "mask" else fields["at"],
+        operation=fields["operation"],
+    )

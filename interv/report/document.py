@@ -62,6 +62,7 @@ def _family(family: Family) -> dict[str, Any]:
         "validation": _accuracy(family.validation_accuracy) | {"recovery": family.validation_recovery},
         **vars(family.recipe),
         "sites": [site.name for site in family.recipe.sites],
+        "follow_up": family.follow_up and family.follow_up.name,
         "rank": family.rank,
         "norm": family.norm,
         "cost": asdict(family.cost),

@@ -4,8 +4,7 @@ import textwrap
 from dataclasses import dataclass
 
 from interv.tasks.metrics import METRICS
-from interv.theory.fitting import Recipe
-from interv.theory.results import EXPLICIT, Diagnosis
+from interv.theory.results import EXPLICIT, Diagnosis, Family
 from interv.theory.settings import BEST
 from interv.theory.statistics import LEAST_GAIN, Accuracy, Interval
 
@@ -39,6 +38,8 @@ def headline(diagnosis: Diagnosis) -> str:
     if advice.family == EXPLICIT:
         return f"Keep {demos}: no edit that was tried replaces them."
     edit = FAMILIES[advice.family].capitalize()
+    if diagnosis.families[advice.family].follow_up:
+        edit = f"{edit.rstrip(',')}, with a follow-up vector for the rest of the answer,"
     if advice.reason == "most_accurate":
         return f"{edit} came closest to replacing {demos}." if _short(diagnosis) else f"{edit} can replace {demos}."
     if _short(diagnosis):
@@ -71,15 +72,17 @@ def reasons(diagnosis: Diagnosis) -> list[str]:
     return [
         f"Recommended: {advice.family}, the {merit}. It recovered {family.validation_recovery:.2f} of their gain on "
         f"{n} validation queries.",
-        describe(family.recipe),
+        describe(family),
     ]
 
 
-def describe(recipe: Recipe) -> str:
+def describe(family: Family) -> str:
+    recipe = family.recipe
+    then = f" Its follow-up is added at {family.follow_up.name}, at each generated token." if family.follow_up else ""
     predictor = f", with a {recipe.predictor.replace('mlp', 'two-layer')} predictor" if recipe.predictor else ""
     return (
         f"It is added at {', '.join(site.name for site in recipe.sites)}, {_TIMINGS[recipe.at]}. It comes from the "
-        f"{recipe.contrast} contrast ({_CONTRASTS[recipe.contrast]}) at scale {recipe.scale:.2g}{predictor}."
+        f"{recipe.contrast} contrast ({_CONTRASTS[recipe.contrast]}) at scale {recipe.scale:.2g}{predictor}.{then}"
     )
 
 

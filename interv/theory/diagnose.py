@@ -11,14 +11,18 @@ from interv.engine.engine import Engine
 from interv.engine.trace import trace_contexts
 from interv.hooks.anatomy import sites as all_sites
 from interv.hooks.identity import ModelIdentity
+from interv.hooks.intervene import parts
 from interv.interventions.base import Intervention
+from interv.interventions.static import Static
 from interv.progress import Stages
 from interv.tasks.metrics import METRICS
+from interv.tasks.prompts import Prompt
 from interv.tasks.splits import group_key
 from interv.theory import statistics
 from interv.theory.diagnostics import dispersion, r_squared
 from interv.theory.episode import Episode
 from interv.theory.fitting import Fitter, Recipe
+from interv.theory.follow_up import best_follow_up, fit_follow_ups
 from interv.theory.profile import rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Recommendation
 from interv.theory.search import FAMILIES, Search, Trial, screening_size
@@ -44,8 +48,8 @@ class _Run:
         queries = [*splits.estimation, *splits.predictor, *splits.validation]
         self.traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, self.sites)
         size = screening_size(len(self.validation))
-        parts = [part for part in (self.validation[:size], self.validation[size:]) if part]
-        for prompts in (fitting, *parts):
+        rounds = [part for part in (self.validation[:size], self.validation[size:]) if part]
+        for prompts in (fitting, *rounds):
             engine.retain(prompts, self.sites)
         self.fitter = Fitter(
             self.traces,
@@ -53,12 +57,20 @@ class _Run:
             predictor=len(splits.predictor),
             seed=self.settings.seed,
             edited_states=lambda edit, sites: engine.states(fitting, sites, edit),
+            follow_up=self.follow_up(rounds[0]),
         )
-        graders = [partial(engine.grade, part, metric=self.metric) for part in parts]
+        graders = [partial(engine.grade, part, metric=self.metric) for part in rounds]
         self.search = Search(self.fitter, self.sites, self.protocol, graders)
         zero_shot = torch.cat([grade([None]).correct[0] for grade in graders])
         explicit = engine.grade(self.write(splits.demos, splits.validation), [None], self.metric).correct[0]
         self.baselines = zero_shot, explicit
+
+    def follow_up(self, screening: list[Prompt]) -> Static | None:
+        if not self.protocol.follow_up or self.settings.scoring == "options":
+            return None
+        stream = [site for site in self.sites if site.kind == "resid"]
+        fitted = fit_follow_ups(self.engine, self.splits.demos, self.splits.estimation, stream, seed=self.settings.seed)
+        return best_follow_up(self.engine, screening, fitted)
 
     def choose(self) -> dict[str, Trial]:
         best: dict[str, Trial] = {}
@@ -96,8 +108,9 @@ class _Run:
         states = {site: states[:1].to(self.engine.anatomy.device) for site, states in self.traces.zero_shot.items()}
 
         def apply() -> None:
-            for site, value in edit.values(states[edit.reads] if edit.reads else None).items():
-                edit.combine(states[site], value).cpu()
+            for part in parts(edit):
+                for site, value in part.values(states[part.reads] if part.reads else None).items():
+                    part.combine(states[site], value).cpu()
 
         return min(timeit.repeat(apply, number=10, repeat=10)) / 10
 

@@ -29,6 +29,7 @@ class Recipe:
     at: str = "last"
     fit: str = "separate"  # or "sequential": each site takes what the earlier ones leave unexplained
     rank: int | None = None  # in total; None for the single site's own
+    follow_up: bool = False  # whether the episode's vector for generated tokens goes with it
 
 
 def read_site(first: Site) -> Site:
@@ -50,15 +51,23 @@ class Fitter:
         predictor: int,
         seed: int,
         edited_states: Callable[[Intervention, list[Site]], States],
+        follow_up: Static | None = None,
     ) -> None:
-        self.traces, self.seed, self.edited_states = traces, seed, edited_states
+        self.traces, self.seed, self.edited_states, self.follow_up = traces, seed, edited_states, follow_up
         self.estimation, self.predictor = slice(estimation), slice(estimation, estimation + predictor)
         self.subspace = cache(lambda site, contrast: Subspace.fit(traces.change(site, contrast)[self.estimation]))
         self._ridge = cache(lambda site: Ridge(traces.zero_shot[site][self.predictor]))
         self._unscaled = cache(self._fit)
 
     def build(self, recipe: Recipe) -> Intervention:
-        edit, scale = self._unscaled(replace(recipe, scale=1, at="last")), recipe.scale
+        edit = self._scaled(recipe)
+        if recipe.follow_up:
+            assert self.follow_up is not None
+            edit.follow_up = Static(self.follow_up.vectors, at="generated")
+        return edit
+
+    def _scaled(self, recipe: Recipe) -> Intervention:
+        edit, scale = self._unscaled(replace(recipe, scale=1, at="last", follow_up=False)), recipe.scale
         if isinstance(edit, Static):
             return Static({site: scale * vector for site, vector in edit.vectors.items()}, at=recipe.at)
         assert isinstance(edit, Conditional)

@@ -35,6 +35,11 @@ class Family:
     cost: Cost
     intervention: Intervention = field(repr=False)
 
+    @property
+    def follow_up(self) -> Site | None:
+        """Where its vector for the generated tokens is added, if it has one."""
+        return self.intervention.follow_up.sites[0] if self.intervention.follow_up else None
+
 
 @dataclass(frozen=True)
 class SiteDiagnostics:

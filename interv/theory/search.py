@@ -2,7 +2,8 @@
 
 Every candidate is marked on its whole answers. The search narrows by stages: all sites at scale 1, then scales at the
 few best, then timing and predictor for the best of those. A wide stage is first run on the screening queries, a third
-of the split, and only its leaders go on to the rest.
+of the split, and only its leaders go on to the rest. The follow-up joins after the first stage, whose figures describe
+each site alone, and the last stage drops it unless it gets more answers right.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -40,7 +41,7 @@ class Trial:
     @property
     def merit(self) -> tuple[int, bool, float]:
         """Whole answers decide. Ties go to an edit that acts once, then to the gold answer's log-probability."""
-        return int(self.correct.sum()), self.recipe.at == "last", self.logprob
+        return int(self.correct.sum()), self.recipe.at == "last" and not self.recipe.follow_up, self.logprob
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -58,6 +59,7 @@ class Search:
     def __init__(self, fitter: Fitter, sites: Sequence[Site], protocol: Protocol, graders: Sequence[Grader]) -> None:
         self.fitter, self.sites, self.protocol, self.graders = fitter, sites, protocol, graders
         self.marks: list[dict[Recipe, tuple[Tensor, Tensor]]] = [{} for _ in graders]
+        self.follow_up = fitter.follow_up is not None
 
     def run(self, recipes: Iterable[Recipe], *, screening: bool = False) -> list[Trial]:
         recipes, parts = list(dict.fromkeys(recipes)), self.marks[:1] if screening else self.marks
@@ -83,7 +85,8 @@ class Search:
         predictor = self.protocol.predictors[0] if conditional else None
         sites = self.race(Recipe((s,), contrast, predictor) for contrast in self.protocol.contrasts for s in self.sites)
         shortlist = *sites[:_SHORTLIST], *_likeliest(sites)[:_SHORTLIST]
-        scaled = self.race(replace(trial.recipe, scale=scale) for trial in shortlist for scale in self.protocol.scales)
+        scales = self.protocol.scales
+        scaled = self.race(replace(t.recipe, scale=s, follow_up=self.follow_up) for t in shortlist for s in scales)
         leaders = ranked(self.run(trial.recipe for trial in (*sites, *scaled)))[:_SHORTLIST]
         return ranked(self.run(variant for trial in leaders for variant in self._variants(trial)))[0]
 
@@ -104,12 +107,13 @@ class Search:
             strongest = [trial.recipe.sites[0] for trial in ranked(self.run(alone, screening=True))]
             for count in SITE_COUNTS:
                 sites = tuple(sorted(strongest[:count], key=lambda site: site.order))
-                fits = self.protocol.multi_site_fits
-                recipes += [Recipe(sites, contrast, predictor, fit=fit, rank=rank) for fit in fits]
+                spread = Recipe(sites, contrast, predictor, rank=rank, follow_up=self.follow_up)
+                recipes += [replace(spread, fit=fit) for fit in self.protocol.multi_site_fits]
         leaders = self.race(self.fitter.matched(recipe, norm) for recipe in recipes)[:2]
         variants = (variant for trial in leaders for variant in self._variants(trial))
         return ranked(self.run(self.fitter.matched(variant, norm) for variant in variants))[0]
 
     def _variants(self, trial: Trial) -> list[Recipe]:
         predictors = self.protocol.predictors if trial.recipe.predictor else (None,)
-        return [replace(trial.recipe, at=at, predictor=each) for at in self.protocol.timings for each in predictors]
+        timings = [(at, False) for at in self.protocol.timings] + [("last", True)] * self.follow_up
+        return [replace(trial.recipe, at=at, follow_up=then, predictor=p) for at, then in timings for p in predictors]

@@ -18,6 +18,7 @@ class Protocol:
     timings: tuple[str, ...]
     predictors: tuple[str, ...]  # sites are screened with the first
     multi_site_fits: tuple[str, ...]
+    follow_up: bool
 
 
 PROTOCOLS = {
@@ -27,8 +28,9 @@ PROTOCOLS = {
         ("last", "answer"),
         ("ridge", "mlp"),
         ("separate", "sequential"),
+        follow_up=True,
     ),
-    "paper": Protocol(("mapping",), (1,), ("last",), ("mlp",), ("separate",)),
+    "paper": Protocol(("mapping",), (1,), ("last",), ("mlp",), ("separate",), follow_up=False),
 }
 
 

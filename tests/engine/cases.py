@@ -44,6 +44,11 @@ def conditional(model, *sites, reads, seed=0, **how):
     return iv.Conditional(means, bases, layers, reads=reads, **how)
 
 
+def followed(edit, follow_up):
+    edit.follow_up = follow_up
+    return edit
+
+
 def edits(model):
     """No edit, then every site kind, operation and timing, in an order that is not the layers'."""
     site = iv.Site
@@ -60,6 +65,11 @@ def edits(model):
         static(model, site("resid", 0), at=[0, -2]),
         static(model, site("heads", 1), site("heads", 1, 0), operation="replace"),
         static(model, site("heads", 1, 0), site("heads", 1), operation="replace"),
+        followed(static(model, site("resid", 2)), static(model, site("mlp", 0), at="generated")),
+        followed(
+            static(model, site("resid", 1), at="answer"),
+            conditional(model, site("resid", 1), reads=site("attn", 0), at="generated", operation="rescale"),
+        ),
         conditional(model, site("resid", 1), reads=site("resid", 1)),
         conditional(model, site("mlp", 2), site("heads", 1, 1), reads=site("resid", 0), at="answer"),
         conditional(model, site("resid", 0), reads=site("q", 0, 1), at="generated", operation="add_renorm"),
