@@ -24,7 +24,7 @@ _EXPORTS = {
     "engine.loading": ["load_model"],
     "engine.trace": ["Traces", "trace"],
     "engine.sweep": ["Sweep", "sweep"],
-    "engine.predict": ["predict", "prepare"],
+    "engine.predict": ["key_labels", "predict", "prepare"],
     "report.report": ["Report", "diagnose"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -32,6 +32,7 @@ __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from interv.engine.loading import load_model as load_model
+    from interv.engine.predict import key_labels as key_labels
     from interv.engine.predict import predict as predict
     from interv.engine.predict import prepare as prepare
     from interv.engine.sweep import Sweep as Sweep

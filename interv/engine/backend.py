@@ -24,7 +24,10 @@ class Backend(Protocol):
         sites: list[Site],
         sink: Callable[[slice, Site, Tensor], None],
     ) -> None:
-        """Hand `sink` each site's [prompt, width] activations at the last token, once for each slice of prompts."""
+        """Hand `sink` each site's [prompt, width] activations at the last token, once for each slice of prompts.
+
+        Attention logits are left-padded with zeros, and are not read under an edit.
+        """
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
         """Each answer's log-probability; minus infinity where a prompt has fewer answers."""

@@ -19,6 +19,7 @@ from interv.engine.backend import Edits
 from interv.hooks.anatomy import Visitor
 from interv.hooks.blocks import Blocks
 from interv.hooks.intervene import Edit, parts
+from interv.hooks.logits import attention_logits
 from interv.hooks.sites import Site
 from interv.hooks.tokens import select_by_offset
 
@@ -37,6 +38,7 @@ def can_branch(edit: Edit | None) -> bool:
 
 def _suits_lanes(edit: Edit) -> bool:
     late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
+    late = late and not any(site.has_keys for site in edit.sites)
     return late and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
 
 
@@ -55,6 +57,16 @@ def recorders(sites: Iterable[Site], rows: Tensor, into: States) -> list[tuple[S
         into[site] = activation[0, rows.to(activation.device)]
 
     return [(site, partial(keep, site)) for site in sites]
+
+
+def _own_keys(
+    logits: Float[Tensor, "query head packed_key"], shared: int, counts: np.ndarray
+) -> Float[Tensor, "query head key"]:
+    """Each query's logits for the shared tokens and its own, left-padded with zeros."""
+    position = np.arange(shared + counts.max()) - (counts.max() - counts)[:, None]
+    index = np.where(position < shared, position.clip(min=0), position + (counts.cumsum() - counts)[:, None])
+    places, real = (torch.from_numpy(each)[:, None].to(logits.device) for each in (index, position >= 0))
+    return logits.take_along_dim(places, dim=2).where(real, 0)
 
 
 @dataclass(frozen=True)
@@ -90,9 +102,18 @@ class Branches:
         self.past = [*prefix, attention.segment]
 
         self.states: States = {}
-        visitors = recorders(record, torch.from_numpy(counts.cumsum() - 1), self.states)
+        last, record = torch.from_numpy(counts.cumsum() - 1), list(record)
+        visitors = recorders((site for site in record if not site.has_keys), last, self.states)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            if wanted := [site for site in record if site.has_keys and site.layer == layer]:
+                keys = torch.cat([*(segment.keys[layer] for segment in prefix), key], dim=1)
+                logits = _own_keys(attention_logits(query[None, :, last], keys[None], scale)[0], start, counts)
+                self.states |= {site: logits if site.head is None else logits[:, site.head] for site in wanted}
+            return attention(layer, query, key, value, scale)
+
         embeddings = blocks.embed(torch.from_numpy(np.concatenate(ids)).long(), images)
-        blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth), visitors=visitors)
+        blocks.run(embeddings, torch.from_numpy(positions), attend, range(depth), visitors=visitors)
 
     @property
     def nbytes(self) -> int:

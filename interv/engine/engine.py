@@ -59,8 +59,10 @@ class Engine:
     def accumulate(
         self, prompts: Sequence[Prompt], into: dict[Site, Tensor], *, weight: float = 1, edit: Edit | None = None
     ) -> None:
-        """Add `weight` times each site's last-token activations to its [prompt, width] tensor."""
+        """Add `weight` times each site's last-token activations to its [prompt, width] tensor.
 
+        Attention logits are aligned at the last key, and the tensor's shape says how many keys are kept.
+        """
         if edit is not None and isinstance(at := getattr(edit, "at", None), str) and at == "generated":
             raise IntervError('An edit with at="generated" never reaches the last prompt token. Use "answer".')
         added = False
@@ -68,7 +70,8 @@ class Engine:
         def sink(part: slice, site: Site, states: Tensor) -> None:
             nonlocal added
             added = True
-            into[site][part].add_(states.cpu(), alpha=weight)
+            width = min(states.shape[-1], into[site].shape[-1])
+            into[site][part, ..., -width:].add_(states[..., -width:].cpu(), alpha=weight)
 
         def work(backend: Backend, _indices: list[int]) -> None:
             if added:
@@ -77,12 +80,15 @@ class Engine:
 
         self._route([edit], work)
 
-    def zeros(self, count: int, sites: Sequence[Site]) -> dict[Site, Tensor]:
+    def zeros(self, count: int, sites: Sequence[Site], *, keys: int = 0) -> dict[Site, Tensor]:
+        def shape(site: Site) -> tuple[int, ...]:
+            return (self.anatomy.width(site), keys)[-site.axes :] if site.has_keys else (self.anatomy.width(site),)
+
         dtype = torch.promote_types(self.anatomy.model.dtype, torch.float32)
-        return {site: torch.zeros(count, self.anatomy.width(site), dtype=dtype, device="cpu") for site in sites}
+        return {site: torch.zeros(count, *shape(site), dtype=dtype, device="cpu") for site in sites}
 
     def states(self, prompts: Sequence[Prompt], sites: Sequence[Site], edit: Edit | None = None) -> dict[Site, Tensor]:
-        states = self.zeros(len(prompts), sites)
+        states = self.zeros(len(prompts), sites, keys=max(len(prompt.ids) for prompt in prompts))
         self.accumulate(prompts, states, edit=edit)
         return states
 

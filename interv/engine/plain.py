@@ -26,7 +26,7 @@ from interv.tasks.prompts import Prompt, Prompter
 def model_inputs(anatomy: Anatomy, prompter: Prompter, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
     """A left-padded batch on the model's device."""
     rows = [torch.from_numpy(prompt.ids).long() for prompt in prompts]
-    pad = prompter.tokenizer.pad_token_id or prompter.tokenizer.eos_token_id or 0
+    pad = next(i for i in (prompter.tokenizer.pad_token_id, prompter.tokenizer.eos_token_id, 0) if i is not None)
     inputs = {
         "input_ids": pad_sequence(rows, batch_first=True, padding_value=pad, padding_side="left"),
         "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left"),
@@ -49,7 +49,8 @@ class Plain:
             with self._edited(edit), record(self.anatomy.model, sites) as states:
                 self.anatomy.base(**_positioned(inputs), use_cache=False)
             for site in sites:
-                sink(part, site, states[site])
+                real = inputs["attention_mask"].bool()[:, *[None] * (site.axes - 1)].to(states[site].device)
+                sink(part, site, states[site].where(real, 0) if site.has_keys else states[site])
 
         self._batches(prompts, [edit], work)
 
@@ -134,10 +135,13 @@ class Plain:
         room: int = 0,
     ) -> None:
         for edit in (part for whole in edits if whole for part in parts(whole)):
-            per_row = not edit.reads and any(value.ndim > 1 for value in edit.values(None).values())
+            per_row = not edit.reads and any(
+                value.ndim > site.axes or (site.has_keys and value.shape[-1] > 1)
+                for site, value in edit.values(None).items()
+            )
             if per_row or isinstance(edit.at, Tensor):
                 raise IntervError(
-                    "This intervention has a mask or per-row values, which fit one particular batch. "
+                    "This intervention has a mask, or per-row or per-key values, which fit one particular batch. "
                     "Use it with iv.intervene around your own call of the model."
                 )
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from interv.engine.plain import model_inputs
 from interv.engine.setup import checked_demos, open_engine, require_queries
 from interv.hooks.intervene import Edit, check_edit
+from interv.tasks import keys
 from interv.tasks.example import Example
 from interv.tasks.task import as_examples
 
@@ -63,3 +65,19 @@ def prepare(
         check_edit(engine.anatomy, intervention)
     prompts = engine.prompter.prompts(checked_demos(demos), require_queries(queries))
     return model_inputs(engine.anatomy, engine.prompter, prompts)
+
+
+def key_labels(
+    model: nn.Module,
+    processor: Any,
+    queries: Iterable[Example | str],
+    *,
+    intervention: Edit | None = None,
+    demos: Iterable[Example] = (),
+    template: str | None = None,
+    image_size: int | None = None,
+    tiling: bool | None = None,
+) -> np.ndarray:
+    """What each column of `prepare`'s batch is: padding, start, demonstration, label, image or query."""
+    engine = open_engine(model, processor, [intervention], template=template, image_size=image_size, tiling=tiling)
+    return keys.key_labels(engine.prompter, checked_demos(demos), require_queries(queries))

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from interv.engine.engine import Engine
@@ -14,6 +17,7 @@ from interv.hooks import anatomy
 from interv.hooks.sites import Site
 from interv.tasks import counterfactuals as swaps
 from interv.tasks.example import Example
+from interv.tasks.keys import key_labels
 from interv.tasks.prompts import Prompter
 
 CONTRASTS = ("total", "mapping")
@@ -21,19 +25,32 @@ CONTRASTS = ("total", "mapping")
 
 @dataclass(frozen=True, repr=False)
 class Traces:
-    """Activations at the last prompt token, by site. Each is [query, width], on the CPU, in float32 or better."""
+    """Activations at the last prompt token, by site. Each is [query, width], on the CPU, in float32 or better.
+
+    Attention logits are [query, head, key], left-padded with zeros, and `keys` then labels each context's keys.
+    """
 
     explicit: dict[Site, Tensor]
     counterfactual: dict[Site, Tensor]  # the mean over `counterfactual_demos`; empty if there are none
     zero_shot: dict[Site, Tensor]
     counterfactual_demos: list[list[Example]]
     length_mismatch: list[int]  # how many tokens longer each counterfactual prompt is than the explicit one
+    keys: dict[str, np.ndarray] = field(default_factory=dict)  # by context, [query, key]
 
     def change(self, site: Site, contrast: str = "total") -> Tensor:
-        """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping")."""
+        """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").
+
+        For attention logits it covers the zero-shot prompt's keys: centred over the query's own, and 0 at the others.
+        """
         if contrast not in CONTRASTS or (contrast == "mapping" and not self.counterfactual):
             raise IntervError(f'No contrast {contrast!r} here. Use "total", or "mapping" with counterfactuals traced.')
-        return self.explicit[site] - (self.zero_shot if contrast == "total" else self.counterfactual)[site]
+        explicit, other = self.explicit[site], (self.zero_shot if contrast == "total" else self.counterfactual)[site]
+        if not site.has_keys:
+            return explicit - other
+        own = torch.from_numpy(np.isin(self.keys["zero_shot"], ("query", "image")))[:, *[None] * (site.axes - 1)]
+        change = (explicit[..., -own.shape[-1] :] - other[..., -own.shape[-1] :]) * own
+        # A softmax ignores what all of a row's logits share.
+        return (change - change.sum(dim=-1, keepdim=True) / own.sum(dim=-1, keepdim=True).clamp(min=1)) * own
 
     def __repr__(self) -> str:
         queries = len(next(iter(self.explicit.values())))
@@ -60,13 +77,29 @@ def trace_contexts(
     longest = max(prompts, key=lambda prompt: len(prompt.ids))
     mismatch = [len(prompter.prompts(each, [longest.query])[0].ids) - len(longest.ids) for each in swapped]
     explicit = engine.states(prompts, sites)
-    counterfactual = engine.zeros(len(queries), sites if swapped else [])
+    counterfactual = engine.zeros(len(queries), sites if swapped else [], keys=len(longest.ids))
     # Few labels have few derangements, and one that repeats is run once.
     keys = [tuple(demo.output for demo in each) for each in swapped]
     for key, repeats in Counter(keys).items():
         prompts = prompter.prompts(swapped[keys.index(key)], queries)
         engine.accumulate(prompts, counterfactual, weight=repeats / len(swapped))
-    return Traces(explicit, counterfactual, engine.states(prompter.prompts([], queries), sites), swapped, mismatch)
+    labels = _labels(prompter, demos, swapped, queries) if any(site.has_keys for site in sites) else {}
+    zero_shot = engine.states(prompter.prompts([], queries), sites)
+    return Traces(explicit, counterfactual, zero_shot, swapped, mismatch, labels)
+
+
+def _labels(
+    prompter: Prompter, demos: Sequence[Example], swapped: list[list[Example]], queries: Sequence[Example]
+) -> dict[str, np.ndarray]:
+    labels = {"explicit": key_labels(prompter, demos, queries), "zero_shot": key_labels(prompter, [], queries)}
+    if swapped:  # outputs of unequal length move the tokens between them
+        width = labels["explicit"].shape[1]
+        padded = (
+            np.pad(key_labels(prompter, each, queries), ((0, 0), (width, 0)), constant_values="padding")
+            for each in swapped
+        )
+        labels["counterfactual"] = reduce(lambda a, b: np.where(a == b, a, "mixed"), (p[:, -width:] for p in padded))
+    return labels
 
 
 def trace(

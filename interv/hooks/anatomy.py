@@ -39,20 +39,18 @@ class Anatomy:
         return grouped or self.config.num_attention_heads
 
     def width(self, site: Site) -> int:
-        """The site's number of features. Raises if this model has no such site."""
+        """The site's number of features or, for attention logits, of heads. Raises if this model has no such site."""
         if not isinstance(site, Site):
             raise IntervError(f'Expected a site such as iv.Site("resid", 3), not {site!r}.')
         if site.layer >= len(self.blocks):
             raise IntervError(f"{site} does not exist: this model has layers 0 to {len(self.blocks) - 1}.")
-        if not hasattr(self.layout, site.kind):
-            raise IntervError(f'{site} is not supported. The "q", "k" and "heads" sites reach inside attention.')
         if site.kind not in PER_HEAD:
             return self.hidden_size
         heads = self.head_count(site.kind)
         if site.head is not None and site.head >= heads:
             raise IntervError(f"{site} does not exist: {site.kind!r} has heads 0 to {heads - 1} in this model.")
         head_width = getattr(self.config, "head_dim", None) or self.hidden_size // self.config.num_attention_heads
-        return head_width * (heads if site.head is None else 1)
+        return (1 if site.has_keys else head_width) * (heads if site.head is None else 1)
 
     def checked(self, sites: Site | Iterable[Site]) -> list[Site]:
         """The sites as a list without repeats, all of which exist."""

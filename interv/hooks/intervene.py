@@ -10,10 +10,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interv.errors import IntervError
-from interv.hooks.anatomy import Anatomy, Visitor
+from interv.hooks.anatomy import Anatomy
 from interv.hooks.identity import ModelIdentity
+from interv.hooks.logits import Rows
 from interv.hooks.passes import Pass
-from interv.hooks.session import Listener, PromptLengths, listen
+from interv.hooks.session import Listener, PromptLengths, Visit, listen
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, Tokens, per_row
 
@@ -32,7 +33,7 @@ class Edit(Protocol):
         """The number of features that it expects at each site that it reads or writes."""
 
     def values(self, state: Float[Tensor, "batch width"] | None) -> Mapping[Site, Tensor]:
-        """By site: [width], [batch, width] or [batch, token, width]."""
+        """By site: [width], [batch, width] or [batch, token, width]. Logits have their own axes for the width."""
 
     def combine(self, activation: Tensor, value: Tensor) -> Tensor: ...
 
@@ -53,6 +54,11 @@ def check_edit(anatomy: Anatomy, edit: Edit) -> None:
     if edit.identity is not None:
         edit.identity.require(anatomy)
     for site, width in (pair for part in parts(edit) for pair in part.widths()):
+        if site.has_keys and anatomy.width(site) != width:
+            raise IntervError(
+                f"{site} has {anatomy.width(site)} heads in this model, and the value has {width}. "
+                "Give it [head, key] as its last axes, or name one head."
+            )
         if anatomy.width(site) != width:
             raise IntervError(
                 f"{site} has width {anatomy.width(site)} in this model, but the intervention has {width} there. "
@@ -69,15 +75,17 @@ class _Editor(Listener):
         self.edit, self.reads_prompt_end = edit, edit.reads is not None
         self.values: Mapping[Site, Tensor] | None = None
 
-    def visitors(self) -> list[tuple[Site, Visitor]]:
-        writers: list[tuple[Site, Visitor]] = [(site, partial(self._write, site)) for site in self.edit.sites]
+    def visitors(self) -> list[tuple[Site, Visit]]:
+        writers: list[tuple[Site, Visit]] = [
+            (site, partial(self._write_logits if site.has_keys else self._write, site)) for site in self.edit.sites
+        ]
         return [(self.edit.reads, self._read), *writers] if self.edit.reads else writers
 
     def begin(self, current: Pass, tokens: Tokens, selected: Tensor, *, continues: bool) -> None:
         if not continues:
             self.values = None if self.edit.reads else self.edit.values(None)
         self.tokens = tokens
-        self.here = selected[:, current.past :, None]
+        self.here = selected[:, current.past :]
         count = int(self.here.sum())
         self.nowhere, self.everywhere = count == 0, count == self.here.numel()
 
@@ -91,13 +99,34 @@ class _Editor(Listener):
     def _write(self, site: Site, activation: Tensor) -> Tensor | None:
         if self.nowhere:
             return None
+        edited = self.edit.combine(activation, self._aligned(site, self._value(site)))
+        return edited if self.everywhere else torch.where(self.here[:, :, None].to(edited.device), edited, activation)
+
+    def _write_logits(self, site: Site, logits: Tensor, rows: Rows) -> Tensor | None:
+        if self.nowhere:
+            return None
+        value, keys = self._value(site).to(logits.device), logits.shape[-1]
+        covered = keys if value.shape[-1] == 1 else value.shape[-1]
+        if covered < min(keys, self.tokens.width) or (covered > keys and not self.tokens.growing):
+            raise IntervError(
+                f"The value at {site} covers {covered} keys and the input has {self.tokens.width} columns. "
+                "Give one value for each column, or a single one for all."
+            )
+        value = nn.functional.pad(value.expand(*value.shape[:-1], covered), (0, keys - covered))
+        value = self._aligned(site, value.flatten(-site.axes))
+        if value.ndim == 3 and value.shape[1] > 1:
+            value = value.take_along_dim(rows.tokens[:, :, None], dim=1)
+        edited = self.edit.combine(logits, value.unflatten(-1, logits.shape[2:]))
+        here = self.here.to(logits.device).gather(1, rows.tokens)[(..., *[None] * site.axes)]
+        return torch.where(here & (torch.arange(keys, device=logits.device) < covered), edited, logits)
+
+    def _value(self, site: Site) -> Tensor:
         if self.values is None:
             raise IntervError(
                 "A conditional edit reads the last prompt token, which this pass does not contain. "
                 "Run the whole prompt inside the context, in one pass."
             )
-        edited = self.edit.combine(activation, self._aligned(site, self.values[site]))
-        return edited if self.everywhere else torch.where(self.here.to(activation.device), edited, activation)
+        return self.values[site]
 
     def _aligned(self, site: Site, value: Tensor) -> Tensor:
         """The value, broadcastable against this pass's [batch, token, width]."""

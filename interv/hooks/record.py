@@ -10,9 +10,10 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 
 from interv.errors import IntervError
-from interv.hooks.anatomy import Anatomy, Visitor
+from interv.hooks.anatomy import Anatomy
+from interv.hooks.logits import Rows
 from interv.hooks.passes import Generation, Pass
-from interv.hooks.session import Listener, PromptLengths, listen
+from interv.hooks.session import Listener, PromptLengths, Visit, listen
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, Tokens
 
@@ -25,10 +26,13 @@ class _Piece:
     slots: Tensor
     valid: Tensor
     values: dict[Site, Tensor] = field(default_factory=dict)
+    visible: dict[Site, Tensor] = field(default_factory=dict)
 
 
 class Recording(Mapping[Site, Tensor]):
     """Activations by site: [batch, width] for one token a row, else [batch, token, width].
+
+    Attention logits have [head, key] in place of the width, or [key] for one head.
 
     Successive calls of the model add rows. `mask` marks the entries that hold a real, selected token.
     """
@@ -41,11 +45,23 @@ class Recording(Mapping[Site, Tensor]):
         self._rows = 0
 
     def __getitem__(self, site: Site) -> Tensor:
+        return self._whole(site, [piece.values.get(site) for piece in self._pieces])
+
+    def visible(self, site: Site) -> Bool[Tensor, "batch *token key"]:
+        """The keys that each recorded token attends to. The logits of the others mean nothing."""
+        if not site.has_keys:
+            raise IntervError(f"{site} has no keys. Use .mask for the tokens that were recorded.")
+        return self._whole(site, [piece.visible.get(site) for piece in self._pieces])
+
+    def _whole(self, site: Site, found: list[Tensor | None]) -> Tensor:
         if site not in self._sites:
             raise KeyError(f"{site} was not recorded")
-        if not all(site in piece.values for piece in self._pieces):
+        if len(parts := [part for part in found if part is not None]) < len(found):
             raise IntervError(f"A forward pass stopped before it reached {site}, so its record is incomplete.")
-        return self._assemble([piece.values[site] for piece in self._pieces])
+        if site.has_keys and parts:  # each step of a generation has one more
+            keys = max(part.shape[-1] for part in parts)
+            parts = [nn.functional.pad(part, (0, keys - part.shape[-1])) for part in parts]
+        return self._assemble(parts)
 
     @property
     def mask(self) -> Bool[Tensor, "batch *token"]:
@@ -82,8 +98,8 @@ class _Recorder(Listener):
         self.recording, self.detach = Recording(sites, self.at), detach
         self.index: tuple[Tensor, Tensor] | None = None
 
-    def visitors(self) -> list[tuple[Site, Visitor]]:
-        return [(site, partial(self._keep, site)) for site in self.recording]
+    def visitors(self) -> list[tuple[Site, Visit]]:
+        return [(site, partial(self._keep_logits if site.has_keys else self._keep, site)) for site in self.recording]
 
     def begin(self, current: Pass, tokens: Tokens, selected: Tensor, *, continues: bool) -> None:
         generation = current.generation
@@ -96,6 +112,7 @@ class _Recorder(Listener):
         self.seen = selected.shape[1]
         keep = fresh & (selected | (isinstance(self.at, str) and self.at == "all"))
         valid = selected & self._unfinished(generation, keep) if generation else selected
+        self.here = keep[:, current.past :]
         rows, columns = keep[::beams].nonzero(as_tuple=True)
         self.index = (rows * beams, columns - current.past) if len(rows) else None
         if self.index:
@@ -119,6 +136,14 @@ class _Recorder(Listener):
             rows, columns = (index.to(activation.device) for index in self.index)
             source = activation.detach() if self.detach else activation
             self.recording._pieces[-1].values[site] = source[rows, columns]
+
+    def _keep_logits(self, site: Site, logits: Tensor, computed: Rows) -> None:
+        if self.index:
+            rows, columns = (index.to(logits.device) for index in self.index)
+            places = (computed.tokens[rows] == columns[:, None]).int().argmax(dim=1)
+            piece = self.recording._pieces[-1]
+            piece.values[site] = (logits.detach() if self.detach else logits)[rows, places]
+            piece.visible[site] = computed.visible[rows, places]
 
 
 @contextmanager

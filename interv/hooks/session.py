@@ -2,20 +2,24 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor, nn
 
 from interv.errors import IntervError
-from interv.hooks.anatomy import Anatomy, Visitor
+from interv.hooks.anatomy import Anatomy
+from interv.hooks.logits import Call, Logits, Rows, tap
 from interv.hooks.passes import Pass, follow
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, Tokens, checked_selector, counts_from_prompt_end, per_row
 
 PromptLengths = int | Sequence[int] | Tensor | None
+Visit = Callable[..., Tensor | None]  # a Visitor or, at attention logits, a LogitVisitor
 
 _OTHER_THREAD = (
     "Another thread has an interv context open on this model. Open the context in the thread that runs the model, "
@@ -35,6 +39,7 @@ class Listener(ABC):
 
     writes = False
     reads_prompt_end = False
+    here: Bool[Tensor, "batch token"]  # the tokens of the running pass that it acts on; `begin` sets it
 
     def __init__(self, at: Selector, prompt_lengths: PromptLengths) -> None:
         self.at = checked_selector(at)
@@ -43,7 +48,7 @@ class Listener(ABC):
         self.matched = False
 
     @abstractmethod
-    def visitors(self) -> list[tuple[Site, Visitor]]:
+    def visitors(self) -> list[tuple[Site, Visit]]:
         """The hooks to install. Those on one site run in this order."""
 
     @abstractmethod
@@ -125,16 +130,25 @@ class Session:
         elif not self.listeners and self._following is not None:
             self._following.close()
             self._following = None
+        by_layer = defaultdict(list)
         for writes in (True, False):
-            visitors = [pair for each in self.listeners if each.writes == writes for pair in each.visitors()]
-            for site, visit in reversed(visitors) if writes else visitors:
-                self._hooks.enter_context(self.anatomy.hook(site, partial(self._visit, site, visit), prepend=writes))
-                self._sites.add(site)
+            visitors = [(each, *pair) for each in self.listeners if each.writes == writes for pair in each.visitors()]
+            self._sites.update(site for _, site, _ in visitors)
+            for listener, site, visit in visitors:
+                if site.has_keys:
+                    by_layer[site.layer].append((listener, site, visit))
+            for _, site, visit in reversed(visitors) if writes else visitors:
+                if not site.has_keys:
+                    hook = self.anatomy.hook(site, partial(self._visit, site, visit), prepend=writes)
+                    self._hooks.enter_context(hook)
+        for layer, visitors in by_layer.items():
+            self._hooks.enter_context(tap(self.anatomy, layer, partial(self._visit_logits, visitors)))
 
     def _on_start(self, current: Pass) -> None:
         for listener in self.listeners:
             listener.on_pass(current)
         self._shape = (len(current.real), current.real.shape[1] - current.past)
+        self._columns = current.real.shape[1]
         self._unreached = set(self._sites)
 
     def _on_end(self, completed: bool) -> None:
@@ -147,7 +161,26 @@ class Session:
                 "Undo whatever skips or replaces that module, such as a fused kernel, or use another site."
             )
 
-    def _visit(self, site: Site, visit: Visitor, activation: Tensor) -> Tensor | None:
+    def _visit(self, site: Site, visit: Visit, activation: Tensor) -> Tensor | None:
+        self._reach(site, activation)
+        return visit(activation)
+
+    def _visit_logits(self, visitors: list[tuple[Listener, Site, Visit]], call: Call) -> None:
+        for _, site, _ in visitors:
+            self._reach(site, call.query[:, 0])
+
+        def visit_all(logits: Logits, rows: Rows) -> Logits:
+            for _, site, visit in visitors:
+                if (edited := visit(logits if site.head is None else logits[:, :, site.head], rows)) is not None:
+                    logits = edited if site.head is None else logits.select_scatter(edited, 2, site.head)
+            return logits
+
+        wanted = torch.stack([listener.here for listener, _, _ in visitors])
+        written = wanted[[listener.writes for listener, _, _ in visitors]].any(dim=0)
+        if wanted.any():
+            call.revise(wanted.any(dim=0), written, self._columns, visit_all)
+
+    def _reach(self, site: Site, activation: Tensor) -> None:
         self.check_thread()
         if self._shape is None:
             raise IntervError("A part of the model was called directly, so its tokens are unknown. Call the model.")
@@ -157,7 +190,6 @@ class Session:
                 "are unknown. Turn off whatever splits or drops tokens, such as chunk_size_feed_forward."
             )
         self._unreached.discard(site)
-        return visit(activation)
 
 
 _sessions: dict[nn.Module, Session] = {}

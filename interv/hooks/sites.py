@@ -32,6 +32,16 @@ class Site:
         return self.layer, KINDS.index(self.kind)
 
     @property
+    def has_keys(self) -> bool:
+        """Whether its last axis runs over the tokens that are attended to, rather than over features."""
+        return self.kind == "attn_logits"
+
+    @property
+    def axes(self) -> int:
+        """Of one token's activation: [width], [key] or [head, key]."""
+        return 2 if self.has_keys and self.head is None else 1
+
+    @property
     def name(self) -> str:
         """`resid.21` or `heads.3.7`: the form used in files."""
         return f"{self.kind}.{self.layer}" + ("" if self.head is None else f".{self.head}")

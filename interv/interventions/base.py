@@ -48,6 +48,8 @@ class Intervention(nn.Module):
             raise IntervError('An intervention needs at least one site, as in {iv.Site("resid", 3): vector}.')
         if operation not in OPERATIONS:
             raise IntervError(f"Unknown operation {operation!r}. Use one of: {', '.join(OPERATIONS)}.")
+        if operation == "add_renorm" and any(site.has_keys for site in self.sites):
+            raise IntervError("Attention logits have no norm to keep, as some keys are masked. Use another operation.")
         self.at, self.operation, self.reads = checked_selector(at), operation, reads
         self.identity: ModelIdentity | None = None
         self.format: PromptFormat | None = None

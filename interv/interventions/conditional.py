@@ -45,6 +45,8 @@ class Conditional(Intervention):
         super().__init__(means, at=at, operation=operation, reads=reads)
         if not isinstance(reads, Site):
             raise IntervError(f'reads= takes a site such as iv.Site("resid_pre", 3), not {reads!r}.')
+        if any(site.has_keys for site in (reads, *self.sites)):
+            raise IntervError('Attention logits have no fixed width to read or predict. Use "q", "k" or "heads".')
         if reads.order > (first := min(self.sites, key=lambda site: site.order)).order:
             raise IntervError(
                 f"{reads} is computed after the edit at {first}. Read a site at or before the first edit."

@@ -124,6 +124,14 @@ class Prompter:
         return {*self._ending[1], self.tokenizer.eos_token_id} - {None}
 
     @cached_property
+    def closing_ids(self) -> list[int]:
+        """What a demonstration ends with, after its answer."""
+        if self.format.template != CHAT:
+            return self._tokenize([self.format.template.partition("{output}")[2]])[0]
+        exchange = self.processor.apply_chat_template(self._messages([_PROBE]), tokenize=False)
+        return self._tokenize([exchange.partition(_PROBE.output)[2]])[0]
+
+    @cached_property
     def _ending(self) -> tuple[str, list[int]]:
         """What follows an answer: text, then perhaps a control token, which decoded text would not show."""
         ending = self.format.stop

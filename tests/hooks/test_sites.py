@@ -151,7 +151,7 @@ def test_a_site_survives_its_name(kind, layer, head):
         (("resid", 99), "layers 0 to 2"),
         (("q", 0, 4), "heads 0 to 3"),
         (("k", 0, 2), "heads 0 to 1"),
-        (("attn_logits", 0), "not supported"),
+        (("attn_logits", 0, 4), "heads 0 to 3"),
     ],
 )
 def test_a_site_that_does_not_exist_is_refused(llama, arguments, message):
