@@ -16,6 +16,7 @@ from torch import Tensor
 
 from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
 from interv.engine.backend import Edits
+from interv.engine.per_query import values_for
 from interv.hooks.anatomy import Visitor
 from interv.hooks.blocks import Blocks
 from interv.hooks.intervene import Edit, parts
@@ -27,7 +28,7 @@ States = dict[Site, Tensor]
 
 
 def can_branch(edit: Edit | None) -> bool:
-    """Whether the edit leaves the prompt alone up to its last token, and has one value for all rows of a batch."""
+    """Whether the edit leaves the prompt alone up to its last token, and changes no attention logits."""
     if edit is None:
         return True
     sites = {site for part in parts(edit) for site in part.sites}
@@ -38,8 +39,7 @@ def can_branch(edit: Edit | None) -> bool:
 
 def _suits_lanes(edit: Edit) -> bool:
     late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
-    late = late and not any(site.has_keys for site in edit.sites)
-    return late and (edit.reads is not None or all(value.ndim == 1 for value in edit.values(None).values()))
+    return late and not any(site.has_keys for site in edit.sites)
 
 
 def first_layer(edit: Edit | None, depth: int) -> int:
@@ -88,12 +88,16 @@ class Branches:
         ids: list[np.ndarray],
         images: list[Tensor],
         *,
+        first: int,
         depth: int,
         record: Iterable[Site],
         keep: bool,
     ) -> None:
-        """Run the queries' own tokens, `ids`, through `depth` layers. Lanes can follow only with `keep`."""
-        self.blocks, self.depth = blocks, depth
+        """Run the queries' own tokens, `ids`, through `depth` layers. Lanes can follow only with `keep`.
+
+        `first` is the first query's place in the whole call.
+        """
+        self.blocks, self.first, self.depth = blocks, first, depth
         start, counts = sum(len(segment.tree.query) for segment in prefix), np.array([len(row) for row in ids])
         self.last_position, self.last_token = start + counts - 1, np.array([row[-1] for row in ids])
         positions = np.concatenate([start + np.arange(count) for count in counts])
@@ -168,8 +172,9 @@ class Branches:
                 str(edit.at), torch.from_numpy(lanes.step - 1)
             )
             if len(rows := selected.nonzero()[:, 0]):
-                state = self.states[edit.reads][torch.from_numpy(lanes.query)[rows]] if edit.reads else None
-                for site, value in edit.values(state).items():
+                queries = torch.from_numpy(lanes.query)[rows]
+                state = self.states[edit.reads][queries] if edit.reads else None
+                for site, value in values_for(edit, self.first + queries, state).items():
                     changes[site].append((edit, rows, value))
 
         def write(site: Site, activation: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from interv.engine.backend import Answers, Backend, Edits, Tick
 from interv.engine.batching import Budget
 from interv.engine.branches import can_branch
 from interv.engine.packed import Packed
+from interv.engine.per_query import check_values
 from interv.engine.plain import Plain
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
@@ -78,7 +79,7 @@ class Engine:
                 raise IntervError("A hook on this model began to change it part-way through. Pass fast=False.")
             backend.states(prompts, edit, list(into), sink)
 
-        self._route([edit], work)
+        self._route(prompts, [edit], work)
 
     def zeros(self, count: int, sites: Sequence[Site], *, keys: int = 0) -> dict[Site, Tensor]:
         def shape(site: Site) -> tuple[int, ...]:
@@ -99,7 +100,7 @@ class Engine:
         def work(backend: Backend, indices: list[int]) -> None:
             scores[indices] = backend.score(prompts, [edits[index] for index in indices], answers)
 
-        self._route(edits, work)
+        self._route(prompts, edits, work)
         return scores
 
     def answer(self, prompts: Sequence[Prompt], edits: Edits) -> list[list[str]]:
@@ -178,7 +179,7 @@ class Engine:
             for index, row in zip(indices, answers, strict=True):
                 texts[index] = list(map(text, row))
 
-        self._route(edits, work)
+        self._route(prompts, edits, work)
         return texts, logprobs
 
     def require_head(self) -> None:
@@ -188,11 +189,12 @@ class Engine:
                 "language-model head, as iv.load_model returns it."
             )
 
-    def _route(self, edits: Edits, work: Callable[[Backend, list[int]], None]) -> None:
+    def _route(self, prompts: Sequence[Prompt], edits: Edits, work: Callable[[Backend, list[int]], None]) -> None:
         """Call `work` with each backend that is needed, and the indices of its edits."""
         for edit in edits:
             if edit is not None:
                 check_edit(self.anatomy, edit)
+                check_values(edit, len(prompts))
         packed = [index for index, edit in enumerate(edits) if can_branch(edit)]
         if self._packed and packed and not hooked_outside_stack(self.anatomy):
             try:

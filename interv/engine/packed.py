@@ -146,8 +146,9 @@ class Packed:
             if branches is None or not sites <= branches.states.keys():
                 ids = [prompt.ids[length:] for prompt in prompts[part]]
                 images = self.features.of([each for prompt in prompts[part] for each in prompt.pictures[pictures:]])
+                keep = bool(edits or retained)
                 branches = Branches(
-                    self.blocks, prefix(), ids, images, depth=depth, record=sites, keep=bool(edits or retained)
+                    self.blocks, prefix(), ids, images, first=part.start, depth=depth, record=sites, keep=keep
                 )
                 if retained and sum(b.nbytes for b in (branches, *retained.batches.values())) <= _RETAINED_BYTES:
                     retained.batches[part.start, part.stop] = branches

@@ -14,9 +14,9 @@ from transformers import GenerationConfig
 
 from interv.engine.backend import Answers, Edits, Tick, Unfinished
 from interv.engine.batching import Budget
-from interv.errors import IntervError
+from interv.engine.per_query import Batched
 from interv.hooks.anatomy import Anatomy
-from interv.hooks.intervene import Edit, intervene, parts
+from interv.hooks.intervene import Edit, intervene
 from interv.hooks.passes import replaced
 from interv.hooks.record import record
 from interv.hooks.sites import Site
@@ -46,13 +46,13 @@ class Plain:
         sink: Callable[[slice, Site, Tensor], None],
     ) -> None:
         def work(part: slice, inputs: dict[str, Tensor]) -> None:
-            with self._edited(edit), record(self.anatomy.model, sites) as states:
+            with self._edited(edit, part), record(self.anatomy.model, sites) as states:
                 self.anatomy.base(**_positioned(inputs), use_cache=False)
             for site in sites:
                 real = inputs["attention_mask"].bool()[:, *[None] * (site.axes - 1)].to(states[site].device)
                 sink(part, site, states[site].where(real, 0) if site.has_keys else states[site])
 
-        self._batches(prompts, [edit], work)
+        self._batches(prompts, work)
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Tensor:
         scores = torch.full((len(edits), len(prompts), max(map(len, answers))), -torch.inf)
@@ -67,7 +67,7 @@ class Plain:
                 whole = _positioned(inputs | {k: torch.cat([inputs[k], v], dim=1) for k, v in extra.items()})
                 exists = torch.tensor([index < len(row) for row in answers[part]])
                 for number, edit in enumerate(edits):
-                    with self._edited(edit, lengths):
+                    with self._edited(edit, part, lengths):
                         logits = self.anatomy.model(
                             **whole, use_cache=False, logits_to_keep=targets.shape[1] + 1
                         ).logits
@@ -76,7 +76,7 @@ class Plain:
                     )
                     scores[number, part, index] = (logprobs[..., 0] * real).sum(dim=1).cpu().where(exists, -torch.inf)
 
-        self._batches(prompts, edits, work)
+        self._batches(prompts, work)
         return scores
 
     def generate(
@@ -87,17 +87,16 @@ class Plain:
 
         def work(part: slice, inputs: dict[str, Tensor]) -> None:
             for number, edit in enumerate(edits):
-                answers[number][part], first = self._generate(
-                    inputs, edit, lambda q, ids: unfinished(part.start + q, ids)
-                )
+                with self._edited(edit, part):
+                    answers[number][part], first = self._generate(
+                        inputs, lambda q, ids: unfinished(part.start + q, ids)
+                    )
                 logprobs[number, part] = first.gather(1, torch.tensor(watched[part])[:, None])[:, 0]
 
-        self._batches(prompts, edits, work, room=self.prompter.format.max_new_tokens)
+        self._batches(prompts, work, room=self.prompter.format.max_new_tokens)
         return answers, logprobs
 
-    def _generate(
-        self, inputs: dict[str, Tensor], edit: Edit | None, unfinished: Unfinished
-    ) -> tuple[list[tuple[int, ...]], Tensor]:
+    def _generate(self, inputs: dict[str, Tensor], unfinished: Unfinished) -> tuple[list[tuple[int, ...]], Tensor]:
         rows, width = inputs["input_ids"].shape
         answers: list[tuple[int, ...]] = [()] * rows
         going = [True] * rows
@@ -117,34 +116,20 @@ class Plain:
 
         limit = min(max(2, self.prompter.format.max_new_tokens), self.prompter.window - width + 1)
         # A checkpoint's own settings (penalties, banned tokens) must not bend the greedy answer.
-        with replaced(self.anatomy.model, "generation_config", GenerationConfig()), self._edited(edit):
+        with replaced(self.anatomy.model, "generation_config", GenerationConfig()):
             self.anatomy.model.generate(
                 **inputs, max_new_tokens=limit, use_cache=True, logits_processor=[watch], stopping_criteria=[finished]
             )
         return answers, first[0]
 
-    def _edited(self, edit: Edit | None, prompt_lengths: Tensor | None = None) -> AbstractContextManager[None]:
-        return nullcontext() if edit is None else intervene(self.anatomy.model, edit, prompt_lengths=prompt_lengths)
+    def _edited(self, edit: Edit | None, part: slice, lengths: Tensor | None = None) -> AbstractContextManager[None]:
+        if edit is None:
+            return nullcontext()
+        return intervene(self.anatomy.model, Batched(edit, part), prompt_lengths=lengths)
 
     def _batches(
-        self,
-        prompts: Sequence[Prompt],
-        edits: Edits,
-        work: Callable[[slice, dict[str, Tensor]], None],
-        *,
-        room: int = 0,
+        self, prompts: Sequence[Prompt], work: Callable[[slice, dict[str, Tensor]], None], *, room: int = 0
     ) -> None:
-        for edit in (part for whole in edits if whole for part in parts(whole)):
-            per_row = not edit.reads and any(
-                value.ndim > site.axes or (site.has_keys and value.shape[-1] > 1)
-                for site, value in edit.values(None).items()
-            )
-            if per_row or isinstance(edit.at, Tensor):
-                raise IntervError(
-                    "This intervention has a mask, or per-row or per-key values, which fit one particular batch. "
-                    "Use it with iv.intervene around your own call of the model."
-                )
-
         def batch(part: slice) -> None:
             work(part, model_inputs(self.anatomy, self.prompter, prompts[part]))
             self.tick(part.stop / len(prompts))

@@ -8,7 +8,7 @@ from typing import Any
 
 from interv.report.verdict import headline
 from interv.tasks.example import Example
-from interv.theory.results import Diagnosis, Family
+from interv.theory.results import Diagnosis, Family, Outcome
 from interv.theory.statistics import Accuracy
 
 FORMAT_VERSION = 1
@@ -24,6 +24,7 @@ def as_json(diagnosis: Diagnosis) -> str:
         **_baselines(diagnosis.accuracy),
         "validation": _baselines(diagnosis.validation_accuracy),
         "families": {name: _family(family) for name, family in diagnosis.families.items()},
+        "controls": {name: _outcome(control) for name, control in diagnosis.controls.items()},
         "kappa": diagnosis.kappa,
         "strongest": diagnosis.strongest,
         "fit_add": diagnosis.fit_add,
@@ -54,11 +55,13 @@ def _baselines(accuracies: dict[str, Accuracy]) -> dict[str, Any]:
     }
 
 
+def _outcome(outcome: Outcome) -> dict[str, Any]:
+    return _accuracy(outcome.accuracy) | {"recovery": outcome.recovery, "recovery_interval": outcome.recovery_interval}
+
+
 def _family(family: Family) -> dict[str, Any]:
     return {
-        **_accuracy(family.accuracy),
-        "recovery": family.recovery,
-        "recovery_interval": family.recovery_interval,
+        **_outcome(family),
         "validation": _accuracy(family.validation_accuracy) | {"recovery": family.validation_recovery},
         **vars(family.recipe),
         "sites": [site.name for site in family.recipe.sites],

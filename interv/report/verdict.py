@@ -14,6 +14,11 @@ FAMILIES = {
     "multi_static": "fixed vectors at several sites",
     "multi_conditional": "vectors predicted from each query, at several sites,",
 }
+CONTROLS = {
+    "oracle": "Each query's true coefficients, from its own few-shot trace",
+    "shuffled": "The coefficients that were predicted for another query",
+    "random": "The oracle's values in a random subspace, with the same rank and norm",
+}
 _TIMINGS = {"last": "once, at the last prompt token", "answer": "at the last prompt token and every generated one"}
 _CONTRASTS = {"total": "demonstrations less zero-shot", "mapping": "demonstrations less their counterfactuals"}
 _LEAST = f"{LEAST_GAIN * 100:.0f} points"
@@ -103,6 +108,13 @@ def rows(diagnosis: Diagnosis) -> list[Row]:
     ]
 
 
+def control_rows(diagnosis: Diagnosis) -> list[Row]:
+    return [
+        Row(name, control.accuracy, _recovery(control.recovery, control.recovery_interval), False)
+        for name, control in diagnosis.controls.items()
+    ]
+
+
 def _recovery(value: float | None, interval: Interval | None) -> str:
     if value is None:
         return "undefined"
@@ -128,10 +140,11 @@ def cautions(diagnosis: Diagnosis) -> list[str]:
 
 
 def verdict(diagnosis: Diagnosis) -> str:
-    table = [f"  {'':<19}{'accuracy':<21}recovery"] + [
-        f"{'*' if row.recommended else ' '} {row.name:<19}{row.accuracy!s:<21}{row.recovery}".rstrip()
-        for row in rows(diagnosis)
-    ]
+    def line(row: Row) -> str:
+        return f"{'*' if row.recommended else ' '} {row.name:<19}{row.accuracy!s:<21}{row.recovery}".rstrip()
+
+    table = [f"  {'':<19}{'accuracy':<21}recovery", *map(line, rows(diagnosis))]
+    table += ["Controls on local_conditional:", *map(line, control_rows(diagnosis))]
     blocks = [
         [f"{diagnosis.task} on {diagnosis.environment['model']}"],
         [headline(diagnosis), *reasons(diagnosis)],

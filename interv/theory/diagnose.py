@@ -13,18 +13,20 @@ from interv.hooks.anatomy import sites as all_sites
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.intervene import parts
 from interv.interventions.base import Intervention
+from interv.interventions.conditional import Conditional
 from interv.interventions.static import Static
 from interv.progress import Stages
 from interv.tasks.metrics import METRICS
 from interv.tasks.prompts import Prompt
 from interv.tasks.splits import group_key
 from interv.theory import statistics
+from interv.theory.controls import controls
 from interv.theory.diagnostics import dispersion, r_squared
 from interv.theory.episode import Episode
 from interv.theory.fitting import Fitter, Recipe
 from interv.theory.follow_up import best_follow_up, fit_follow_ups
 from interv.theory.profile import rounding_noise, site_profile
-from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Recommendation
+from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Outcome, Recommendation
 from interv.theory.search import FAMILIES, Search, Trial, screening_size
 from interv.theory.selection import select
 from interv.theory.settings import PROTOCOLS
@@ -104,6 +106,15 @@ class _Run:
         edited = self.engine.states(self.validation, [last], edit)[last]
         return r_squared(self.traces.explicit[last][held_out], edited, self.traces.zero_shot[last][held_out])
 
+    def controls(self, recipe: Recipe) -> dict[str, Static]:
+        """For the test queries, whose own traces the oracle needs."""
+        edit, (site,), splits = self.fitter.build(recipe), recipe.sites, self.splits
+        assert isinstance(edit, Conditional)
+        swapped = self.episode.counterfactuals if recipe.contrast == "mapping" else []
+        traces = trace_contexts(self.engine, splits.demos, swapped, splits.test, list({site, edit.reads}))
+        space, change = self.fitter.subspace(site, recipe.contrast), traces.change(site, recipe.contrast)
+        return controls(edit, space, recipe.scale, change, traces.zero_shot[edit.reads], seed=self.settings.seed)
+
     def seconds_per_query(self, edit: Intervention) -> float:
         states = {site: states[:1].to(self.engine.anatomy.device) for site, states in self.traces.zero_shot.items()}
 
@@ -140,22 +151,29 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         fit_add, recovery_add = run.additive_fit(edits[by_merit[0]]), recoveries[by_merit[0]]
 
     with stages.stage(f"Answering {len(splits.test)} test queries"):
-        answers = engine.answer(run.write([], splits.test), [None, *edits.values()])
+        checks = run.controls(best["local_conditional"].recipe)
+        answers = engine.answer(run.write([], splits.test), [None, *edits.values(), *checks.values()])
         answers[1:1] = engine.answer(run.write(splits.demos, splits.test), [None])
-        predictions = dict(zip(["zero_shot", EXPLICIT, *edits], answers, strict=True))
+        predictions = dict(zip(["zero_shot", EXPLICIT, *edits, *checks], answers, strict=True))
 
     correct = {name: list(map(run.metric.correct, texts, splits.test)) for name, texts in predictions.items()}
     contexts = ("zero_shot", EXPLICIT)
     baselines = correct["zero_shot"], correct[EXPLICIT]
     clusters, validation_clusters = ([group_key(query) for query in part] for part in (splits.test, splits.validation))
+
+    def outcome(name: str) -> Outcome:
+        return Outcome(
+            statistics.accuracy(correct[name], clusters),
+            statistics.recovery(correct[name], *baselines),
+            statistics.recovery_interval(correct[name], *baselines, clusters, seed=settings.seed),
+        )
+
     families = {
         name: Family(
+            **vars(outcome(name)),
             recipe=best[name].recipe,
             rank=getattr(edit, "rank", 0),
             norm=run.fitter.norm(edit),
-            accuracy=statistics.accuracy(correct[name], clusters),
-            recovery=statistics.recovery(correct[name], *baselines),
-            recovery_interval=statistics.recovery_interval(correct[name], *baselines, clusters, seed=settings.seed),
             validation_accuracy=statistics.accuracy(best[name].correct, validation_clusters),
             validation_recovery=recoveries[name],
             cost=Cost(edit.nbytes, run.seconds_per_query(edit), stages.seconds[_searching(name)]),
@@ -176,6 +194,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             for name, marks in zip(contexts, run.baselines, strict=True)
         },
         families=families,
+        controls={name: outcome(name) for name in checks},
         recommendation=Recommendation(
             chosen,
             reason,

@@ -71,7 +71,10 @@ class Subspace:
     def coefficients(self, change: Change, rank: int) -> Float[Tensor, "query rank"]:
         return (change.float() - self.mean) @ self.directions[:rank].T
 
+    def projected(self, change: Change, rank: int) -> Change:
+        """The shared component, and the part of each query's own change that lies in the first directions."""
+        return self.mean + self.coefficients(change, rank) @ self.directions[:rank]
+
     def reconstruction(self, held_out: Change) -> float | None:
         """How much of new queries' variation about the shared component lies in the basis."""
-        rebuilt = self.mean + self.coefficients(held_out, self.rank) @ self.directions[: self.rank]
-        return r_squared(held_out, rebuilt, self.mean)
+        return r_squared(held_out, self.projected(held_out, self.rank), self.mean)

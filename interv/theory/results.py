@@ -21,15 +21,21 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Family:
+class Outcome:
+    """How an edit did on the test queries."""
+
+    accuracy: Accuracy
+    recovery: float | None
+    recovery_interval: Interval | None
+
+
+@dataclass(frozen=True)
+class Family(Outcome):
     """A family's best edit on validation, and how it then did on the test queries."""
 
     recipe: Recipe
     rank: int
     norm: float
-    accuracy: Accuracy
-    recovery: float | None
-    recovery_interval: Interval | None
     validation_accuracy: Accuracy
     validation_recovery: float | None
     cost: Cost
@@ -77,6 +83,7 @@ class Diagnosis:
     accuracy: dict[str, Accuracy]  # zero_shot and explicit
     validation_accuracy: dict[str, Accuracy]
     families: dict[str, Family]
+    controls: dict[str, Outcome]  # variants of the local conditional edit: oracle, shuffled and random
     recommendation: Recommendation
     diagnostics: list[SiteDiagnostics]
     screening_queries: int  # the first so many of the validation split
@@ -86,7 +93,7 @@ class Diagnosis:
     g_add: float | None
     length_mismatch: list[int]
     prompts: dict[str, str]  # the first test query, zero_shot and explicit
-    predictions: dict[str, list[str]]  # the test answers of zero_shot, explicit and each family
+    predictions: dict[str, list[str]]  # the test answers of zero_shot, explicit, each family and each control
     seconds: dict[str, float]
 
     @property

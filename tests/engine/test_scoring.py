@@ -79,7 +79,8 @@ def test_bad_requests_are_refused():
         (queries, [], "no interventions"),
         (["unlabelled"], [None], "no output"),
         (queries, [iv.Static({site: torch.ones(3)})], "width"),
-        (queries, [iv.Static({site: torch.ones(2, zoo.WIDTH)})], "per-row"),
+        (queries, [iv.Static({site: torch.ones(3, zoo.WIDTH)})], "and 3 values"),
+        (queries, [iv.Static({site: torch.ones(len(queries), 1, zoo.WIDTH)})], "one particular batch"),
         (queries, [static(model, site, at="image")], "selected no token"),
         (queries, formats, "different prompts"),
     ]:
