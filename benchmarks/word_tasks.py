@@ -1,17 +1,16 @@
-"""Diagnose word tasks with the command, then use each saved edit here, around plain `model.generate`.
+"""Diagnose word tasks in other processes, then use each saved edit here, around plain `model.generate`.
 
     python benchmarks/word_tasks.py DATA
 
-DATA holds function_vectors/abstractive/TASK.json. Finished diagnoses in --out are reused. Exits with 1 if a target is
-missed.
+DATA holds function_vectors/abstractive/TASK.json. Exits with 1 if a target is missed.
 """
 
 import json
 import random
 import statistics
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from multiprocessing import get_context
 from pathlib import Path
 
 import transformers
@@ -26,11 +25,11 @@ TASKS = (*MUST_NOT_ABSTAIN, "antonym", "english-french", "capitalize")
 MORE_QUERIES = 100
 
 
-def diagnosed(file, folder, target, seed):
-    if not (folder / "report.json").exists():
-        options = ["--model", MODEL, "--out", folder, "--target", target, "--seed", str(seed)]
-        subprocess.run([sys.executable, "-m", "interv", "diagnose", file, *options], check=True, stdout=sys.stderr)
-    return json.loads((folder / "report.json").read_text(encoding="utf-8"))
+def diagnose(file, folder, seed):
+    """One search serves both settings: target="best" recommends the report's strongest family."""
+    report = iv.diagnose(*iv.load_model(MODEL), iv.Task.from_file(file), seed=seed)
+    report.families[report.strongest].intervention.save(folder / "best.safetensors")
+    report.save(folder)
 
 
 def unseen(file, splits):
@@ -49,33 +48,39 @@ def marks(model, tokenizer, demos, queries, edit=None):
     return [text.split("\n")[0].strip() == query["output"] for text, query in zip(texts, queries, strict=True)]
 
 
-def main(data: Path, out: Path = Path("results/word-tasks"), seed: int = 0):
+def main(data: Path, out: Path = Path("results/word-tasks"), seed: int = 0, resume: bool = False):
+    """With --resume, the diagnoses already in --out are used as they are."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     print("| Task | n | Zero-shot | 16 shots | Target | Family | Edited | Recovery |\n" + "|---" * 8 + "|")
     met, best = True, []
     for task in TASKS:
-        file = data / f"function_vectors/abstractive/{task}.json"
-        folders = {target: out / f"{task}-{target}-seed{seed}" for target in ("0.65", "best")}
-        reports = {target: diagnosed(file, folder, target, seed) for target, folder in folders.items()}
-        splits = reports["best"]["splits"]
-        queries = unseen(file, splits)
+        file, folder = data / f"function_vectors/abstractive/{task}.json", out / f"{task}-seed{seed}"
+        if not (resume and (folder / "report.json").exists()):
+            folder.mkdir(parents=True, exist_ok=True)
+            with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+                pool.submit(diagnose, file, folder, seed).result()
+        report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+        queries, advice = unseen(file, report["splits"]), report["recommendation"]
         clusters = [query["input"] for query in queries]
-        contexts = [marks(model, tokenizer, demos, queries) for demos in ([], splits["demos"])]
-        for target, folder in folders.items():
-            family, cells = reports[target]["recommendation"]["family"], ["", ""]
+        contexts = [marks(model, tokenizer, demos, queries) for demos in ([], report["splits"]["demos"])]
+        strongest = "explicit" if advice["reason"] == "no_gain" else report["strongest"]
+        for target, family, name in (("0.65", advice["family"], "intervention"), ("best", strongest, "best")):
+            value, cells = None, ["", ""]
             if family == "explicit":
                 met &= task not in MUST_NOT_ABSTAIN
             else:
-                edited = marks(model, tokenizer, [], queries, iv.load(folder / "intervention.safetensors"))
+                edit = iv.load(folder / f"{name}.safetensors")
+                family += " with follow-up" * (edit.follow_up is not None)
+                edited = marks(model, tokenizer, [], queries, edit)
                 value, interval = recovery(edited, *contexts), recovery_interval(edited, *contexts, clusters, seed=0)
                 bounds = f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "unbounded"
                 cells = [accuracy(edited, clusters), "undefined" if value is None else f"{value:.2f} ({bounds})"]
-                met &= (value or 0) >= 0.65
-                best += [value or 0] * (target == "best")
+                met &= target == "best" or (value or 0) >= 0.65
+            best += [value or 0] * (target == "best")  # a task without a recovery counts as 0
             line = [task, len(queries), *(accuracy(each, clusters) for each in contexts), target, family, *cells]
             print(f"| {' | '.join(map(str, line))} |", flush=True)
-    print(f"\nThe most accurate setting averages {statistics.mean(best):.2f} on {len(best)} tasks; the target is 0.9.")
+    print(f"\nThe most accurate setting averages {statistics.mean(best):.2f}; the target is 0.9.")
     raise typer.Exit(not met or statistics.mean(best) < 0.9)
 
 

@@ -1,7 +1,9 @@
 """The `interv` command. Torch is imported only once the arguments and the task file have passed."""
 
+import io
 import json
 import re
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -157,6 +159,9 @@ def _columns(pairs: list[str] | None) -> dict[str, str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
@@ -164,3 +169,5 @@ def main(arguments: list[str] | None = None) -> None:
     except (IntervError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        signal.signal(signal.SIGTERM, before)

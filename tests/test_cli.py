@@ -1,5 +1,7 @@
+import io
 import json
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -33,6 +35,10 @@ def home(tmp_path_factory):
     (home / "unknown/config.json").write_text('{"model_type": "bloom"}')
     rows = "".join(f"{example.input};{example.output}\n" for example in planted.task())
     (home / "task.csv").write_text("My task\n\nQuestion;Output\n" + rows)
+    shutil.copytree(home / "model", home / "wide")
+    config = json.loads((home / "wide/config.json").read_text())
+    (home / "wide/config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
+    (home / "half.json").write_text('[{"input": "\\ud83d", "output": "b"}]')
     (home / "few.csv").write_text("input,output\na,b\nc,d\n")
     (home / "images.csv").write_text("image,output\nlost.png,b\n")
     options = ["--column", "input=question", "--template", r"Q: {input}\nA: {output}\n\n", *SMALL]
@@ -74,6 +80,8 @@ def test_the_built_in_task_runs_on_a_vision_model_and_an_abstention_saves_no_edi
         ("diagnose task.csv --model model --out new", "has no 'input' column"),
         ("diagnose images.csv --model model --out new", "row 2: the image lost.png"),
         ("diagnose few.csv --model model --out new", "Too few examples"),
+        ("diagnose half.json --model model --out new", "half of a character"),
+        ("diagnose task.csv --model wide --out new --column input=question", "do not have the shapes"),
         ("diagnose lost.csv --model model --out new", "does not exist"),
         ("diagnose few.csv --model model --out new --alpha 0.5", "built-in task"),
         ("diagnose few.csv --model model --out new --column question", "input=question"),
@@ -94,6 +102,22 @@ def test_bad_input_gets_a_message_and_changes_nothing(home, tmp_path, monkeypatc
     assert code(*line.split()) == 2
     assert message in capsys.readouterr().err
     assert {path: path.stat().st_mtime_ns for path in copy.rglob("*") if path.is_file()} == before
+
+
+def test_termination_while_saving_leaves_nothing(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(iv.Report, "to_html", lambda _: signal.raise_signal(signal.SIGTERM))
+    options = ["--model", home / "model", "--column", "input=question", *SMALL]
+    assert code("diagnose", home / "task.csv", "--out", tmp_path, *options) == 128 + signal.SIGTERM
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_terminal_that_lacks_a_character_still_gets_the_verdict(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    )
+    task, options = shutil.copy(home / "task.csv", tmp_path / "α.csv"), ["--column", "input=question", *SMALL]
+    assert code("diagnose", task, "--model", home / "model", "--out", tmp_path / "out", *options) == 0
+    assert rb"\u03b1 on" in terminal.buffer.getvalue()
 
 
 def test_a_bad_task_is_refused_without_importing_torch(home):

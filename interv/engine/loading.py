@@ -46,9 +46,15 @@ def load_weights(name: Name, config: Any, *, device: str | None = None, dtype: t
     if isinstance(dtype, str) and dtype not in ("float32", "bfloat16", "float16"):
         raise IntervError(f"Unknown dtype {dtype!r}. Use float32, bfloat16 or float16.")
     dtype = dtype or (torch.float32 if target.type == "cpu" else "auto")
+    safely = {"use_safetensors": True, "trust_remote_code": False}
     with _explained(name):
         model, loaded = reader.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **safely
+        )
+    if mismatched := sorted(key for key, *_ in loaded["mismatched_keys"]):
+        raise IntervError(
+            f"The weights in {name} do not have the shapes that its config.json gives, as at {mismatched[0]}. "
+            "Use the config that was saved with them."
         )
     # transformers fills missing weights with random ones. No site lies behind an encoder's pooler.
     if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):

@@ -25,6 +25,7 @@ def as_json(diagnosis: Diagnosis) -> str:
         "validation": _baselines(diagnosis.validation_accuracy),
         "families": {name: _family(family) for name, family in diagnosis.families.items()},
         "controls": {name: _outcome(control) for name, control in diagnosis.controls.items()},
+        "support": {site.name: recovery for site, recovery in diagnosis.support.items()},
         "kappa": diagnosis.kappa,
         "strongest": diagnosis.strongest,
         "fit_add": diagnosis.fit_add,

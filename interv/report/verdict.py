@@ -1,6 +1,8 @@
 """A diagnosis in plain words. The terminal and the page share these sentences."""
 
 import textwrap
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from interv.tasks.metrics import METRICS
@@ -15,14 +17,17 @@ FAMILIES = {
     "multi_conditional": "vectors predicted from each query, at several sites,",
 }
 CONTROLS = {
-    "oracle": "Each query's true coefficients, from its own few-shot trace",
-    "shuffled": "The coefficients that were predicted for another query",
-    "random": "The oracle's values in a random subspace, with the same rank and norm",
+    "oracle": "local_conditional with each query's true coefficients",
+    "shuffled": "local_conditional with the coefficients predicted for another query",
+    "random": "the oracle's values in a random subspace of the same rank",
+    "edit_alone": "{family} without its follow-up",
+    "follow_up_alone": "the follow-up without an edit before it",
 }
 _TIMINGS = {"last": "once, at the last prompt token", "answer": "at the last prompt token and every generated one"}
 _CONTRASTS = {"total": "demonstrations less zero-shot", "mapping": "demonstrations less their counterfactuals"}
 _LEAST = f"{LEAST_GAIN * 100:.0f} points"
 _NOISY = 0.1  # rounding's share of a change
+_ALREADY_SOLVED = 0.8  # zero-shot accuracy
 _WIDTH = 100
 
 
@@ -34,10 +39,13 @@ class Row:
     accuracy: Accuracy
     recovery: str
     recommended: bool
+    meaning: str = ""
 
 
 def headline(diagnosis: Diagnosis) -> str:
     advice, demos = diagnosis.recommendation, f"the {diagnosis.settings.shots} demonstrations"
+    if advice.reason == "no_gain" and _needless(diagnosis):
+        return f"No edit is recommended: the model does about as well without {demos}."
     if advice.reason == "no_gain":
         return f"No edit is recommended: the model did not learn the task from {demos}."
     if advice.family == EXPLICIT:
@@ -52,20 +60,26 @@ def headline(diagnosis: Diagnosis) -> str:
     return f"{edit} can replace {demos}."
 
 
+def _needless(diagnosis: Diagnosis) -> bool:
+    return diagnosis.validation_accuracy["zero_shot"].value >= _ALREADY_SOLVED
+
+
 def _short(diagnosis: Diagnosis) -> bool:
-    """Whether the recommended edit misses the target on the test queries, or they cannot say."""
-    settings, recovery = diagnosis.settings, diagnosis.recommendation.recovery
-    return recovery is None or recovery < float(type(settings).target if settings.target == BEST else settings.target)
+    """Whether the recommended edit misses the target on the test queries, or they cannot tell it from no edit."""
+    settings, advice = diagnosis.settings, diagnosis.recommendation
+    if advice.recovery is None or advice.recovery_interval is None or advice.recovery_interval[0] <= 0:
+        return True
+    return advice.recovery < float(type(settings).target if settings.target == BEST else settings.target)
 
 
 def reasons(diagnosis: Diagnosis) -> list[str]:
     advice, target, validation = diagnosis.recommendation, diagnosis.settings.target, diagnosis.validation_accuracy
     n = validation[EXPLICIT].n
     if advice.reason == "no_gain":
+        remedy = "" if _needless(diagnosis) else " Try more shots, another template or a larger model."
         return [
             f"On {n} validation queries it scored {validation[EXPLICIT]} with them and {validation['zero_shot']} "
-            f"without. With a gain under {_LEAST} there is nothing to recover. Try more shots, "
-            "another template or a larger model."
+            f"without. With a gain under {_LEAST} there is nothing to recover.{remedy}"
         ]
     if advice.family == EXPLICIT:
         name, best = max(diagnosis.families.items(), key=lambda item: item[1].validation_accuracy.value)
@@ -109,9 +123,16 @@ def rows(diagnosis: Diagnosis) -> list[Row]:
 
 
 def control_rows(diagnosis: Diagnosis) -> list[Row]:
+    family = diagnosis.strongest if diagnosis.intervention is None else diagnosis.recommendation.family
     return [
-        Row(name, control.accuracy, _recovery(control.recovery, control.recovery_interval), False)
-        for name, control in diagnosis.controls.items()
+        Row(
+            name,
+            each.accuracy,
+            _recovery(each.recovery, each.recovery_interval),
+            False,
+            CONTROLS[name].format(family=family),
+        )
+        for name, each in diagnosis.controls.items()
     ]
 
 
@@ -121,10 +142,36 @@ def _recovery(value: float | None, interval: Interval | None) -> str:
     return f"{value:.2f} " + (f"({interval[0]:.2f} to {interval[1]:.2f})" if interval else "(unbounded)")
 
 
+def _on_the_gain(diagnosis: Diagnosis) -> Iterator[str]:
+    family, answers = diagnosis.families[diagnosis.strongest], [query.accepted for query in diagnosis.splits.test]
+    if diagnosis.recommendation.reason == "no_gain":
+        if family.recovery is not None:
+            yield f"The test queries disagree: there the demonstrations gain {_LEAST} or more. Use more queries."
+        return
+    if diagnosis.recommendation.recovery is None:
+        yield f"On the test queries the demonstrations gain under {_LEAST}, so recovery is undefined there."
+        return
+    if family.recovery_interval is None:
+        yield "On the test queries the demonstrations' gain cannot be told from 0, so recovery has no bounds."
+    ((commonest, count),) = Counter(answer for accepted in answers for answer in accepted).most_common(1)
+    if diagnosis.accuracy[EXPLICIT].interval[0] <= count / len(answers):
+        yield (
+            f"With the demonstrations the model is not clearly better than always answering {commonest!r} "
+            f"({count / len(answers):.0%}). They may teach it only the form of an answer."
+        )
+
+
+def _on_the_follow_up(diagnosis: Diagnosis) -> Iterator[str]:
+    alone, advice = diagnosis.controls.get("follow_up_alone"), diagnosis.recommendation
+    if alone and diagnosis.intervention is not None and alone.accuracy.value >= advice.accuracy.interval[0]:
+        yield (
+            "The follow-up alone does about as well. The demonstrations mainly show how an answer goes on or ends, "
+            "so draw no conclusion from the first edit's site or contrast."
+        )
+
+
 def cautions(diagnosis: Diagnosis) -> list[str]:
-    notes = []
-    if diagnosis.recommendation.reason != "no_gain" and diagnosis.recommendation.recovery is None:
-        notes.append(f"On the test queries the demonstrations gain under {_LEAST}, so recovery is undefined there.")
+    notes = [*_on_the_gain(diagnosis), *_on_the_follow_up(diagnosis)]
     if mismatch := max(map(abs, diagnosis.length_mismatch)):
         notes.append(
             f"The counterfactual prompts differ in length from the real one by up to {mismatch} "
@@ -144,7 +191,7 @@ def verdict(diagnosis: Diagnosis) -> str:
         return f"{'*' if row.recommended else ' '} {row.name:<19}{row.accuracy!s:<21}{row.recovery}".rstrip()
 
     table = [f"  {'':<19}{'accuracy':<21}recovery", *map(line, rows(diagnosis))]
-    table += ["Controls on local_conditional:", *map(line, control_rows(diagnosis))]
+    table += ["Controls, explained in the report:", *map(line, control_rows(diagnosis))]
     blocks = [
         [f"{diagnosis.task} on {diagnosis.environment['model']}"],
         [headline(diagnosis), *reasons(diagnosis)],

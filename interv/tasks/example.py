@@ -1,11 +1,14 @@
 """One input with its answer."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from PIL.Image import Image
 
 from interv.errors import IntervError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Example:
         for text in (self.input, self.output, *self.answers, *self.options):
             if not isinstance(text, str):
                 raise IntervError(f"An example holds text, not {text!r}. Convert it with str().")
+            if half := _SURROGATE.search(text):
+                raise IntervError(f"{self.where} has {half[0]!r}, which is half of a character. Complete or remove it.")
         if not isinstance(self.image, Path | str | Image | None):
             raise IntervError(f"An example's image is a path or a PIL image, not {type(self.image).__name__}.")
 

@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interv.interventions.base import Intervention
 from interv.interventions.conditional import Conditional
 from interv.interventions.static import Static
 from interv.theory.diagnostics import Subspace
@@ -17,7 +18,7 @@ def controls(
     states: Float[Tensor, "query width"],
     *,
     seed: int,
-) -> dict[str, Static]:
+) -> dict[str, Intervention]:
     """For a single-site edit that is `scale` times `space`, and queries with this true change and these read states.
 
     Each control has one value for each query, and the edit's own timing and follow-up.
@@ -29,7 +30,7 @@ def controls(
         "shuffled": edit.values(states)[site][_derangement(len(states), random)],
         "random": _rotated(oracle, torch.cat([space.mean[None], space.directions[: edit.rank]]), random),
     }
-    found = {name: Static({site: value}, at=edit.at) for name, value in values.items()}
+    found: dict[str, Intervention] = {name: Static({site: value}, at=edit.at) for name, value in values.items()}
     for control in found.values():
         control.follow_up = edit.follow_up
     return found

@@ -1,6 +1,7 @@
 """One episode from traces to a recommendation. The test queries are run last, after every choice is made."""
 
 import timeit
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
@@ -9,9 +10,11 @@ from torch import nn
 
 from interv.engine.engine import Engine
 from interv.engine.trace import trace_contexts
+from interv.errors import IntervError
 from interv.hooks.anatomy import sites as all_sites
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.intervene import parts
+from interv.hooks.sites import Site
 from interv.interventions.base import Intervention
 from interv.interventions.conditional import Conditional
 from interv.interventions.static import Static
@@ -49,6 +52,11 @@ class _Run:
         fitting = self.write([], [*splits.estimation, *splits.predictor])
         queries = [*splits.estimation, *splits.predictor, *splits.validation]
         self.traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, self.sites)
+        contexts = self.traces.explicit, self.traces.counterfactual, self.traces.zero_shot
+        if not all(states.isfinite().all() for context in contexts for states in context.values()):
+            raise IntervError(
+                f"The model's activations overflow in {engine.anatomy.model.dtype}. Load it in bfloat16 or float32."
+            )
         size = screening_size(len(self.validation))
         rounds = [part for part in (self.validation[:size], self.validation[size:]) if part]
         for prompts in (fitting, *rounds):
@@ -95,10 +103,11 @@ class _Run:
         correct = self.search.run([recipe], screening=True)[0].correct
         return statistics.recovery(correct, *(marks[: len(correct)] for marks in self.baselines))
 
-    def kappa(self, local_static: Trial) -> float | None:
-        if self.recovery(local_static) is None:
-            return None
-        return dispersion(torch.tensor([self.recovery(probe) for probe in self.search.probes(local_static)]))
+    def support(self) -> dict[Site, float]:
+        """Each attention and MLP output's recovery alone. Empty if there is no gain to recover."""
+        if statistics.recovery(self.baselines[1], *self.baselines) is None:
+            return {}
+        return {probe.recipe.sites[0]: self.recovery(probe) or 0.0 for probe in self.search.probes()}
 
     def additive_fit(self, edit: Intervention) -> float | None:
         """How much of the way to the explicit state the edit takes the last block's output, on validation."""
@@ -106,7 +115,13 @@ class _Run:
         edited = self.engine.states(self.validation, [last], edit)[last]
         return r_squared(self.traces.explicit[last][held_out], edited, self.traces.zero_shot[last][held_out])
 
-    def controls(self, recipe: Recipe) -> dict[str, Static]:
+    def halves(self, recipe: Recipe) -> dict[str, Intervention]:
+        """An edit and its follow-up apart, to show which of them does the work."""
+        if (follow_up := self.fitter.build(recipe).follow_up) is None:
+            return {}
+        return {"edit_alone": self.fitter.build(replace(recipe, follow_up=False)), "follow_up_alone": follow_up}
+
+    def controls(self, recipe: Recipe) -> dict[str, Intervention]:
         """For the test queries, whose own traces the oracle needs."""
         edit, (site,), splits = self.fitter.build(recipe), recipe.sites, self.splits
         assert isinstance(edit, Conditional)
@@ -147,11 +162,14 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         sample = run.write(splits.demos, splits.estimation[:_NOISE_QUERIES])
         noise = rounding_noise(engine, sample, run.sites, seed=settings.seed)
         diagnostics = site_profile(run.fitter, run.protocol.predictors[0], run.screened_recovery, noise)
-        kappa = run.kappa(best["local_static"])
-        fit_add, recovery_add = run.additive_fit(edits[by_merit[0]]), recoveries[by_merit[0]]
+        support = run.support()
+        # Fit is measured at the last prompt token, which a follow-up does not reach.
+        (alone,) = run.search.run([replace(best[by_merit[0]].recipe, follow_up=False)])
+        fit_add, recovery_add = run.additive_fit(edits[by_merit[0]]), run.recovery(alone)
 
     with stages.stage(f"Answering {len(splits.test)} test queries"):
         checks = run.controls(best["local_conditional"].recipe)
+        checks |= run.halves(best[chosen if chosen in best else by_merit[0]].recipe)
         answers = engine.answer(run.write([], splits.test), [None, *edits.values(), *checks.values()])
         answers[1:1] = engine.answer(run.write(splits.demos, splits.test), [None])
         predictions = dict(zip(["zero_shot", EXPLICIT, *edits, *checks], answers, strict=True))
@@ -199,12 +217,13 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             chosen,
             reason,
             families[chosen].accuracy if chosen in families else accuracy[EXPLICIT],
-            statistics.recovery(correct[chosen], *baselines),
+            None if reason == "no_gain" else statistics.recovery(correct[chosen], *baselines),
             families[chosen].recovery_interval if chosen in families else None,
         ),
         diagnostics=diagnostics,
         screening_queries=screening_size(len(splits.validation)),
-        kappa=kappa,
+        support=support,
+        kappa=dispersion(torch.tensor(list(support.values()))),
         strongest=by_merit[0],
         fit_add=fit_add,
         g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,

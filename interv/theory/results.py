@@ -83,10 +83,11 @@ class Diagnosis:
     accuracy: dict[str, Accuracy]  # zero_shot and explicit
     validation_accuracy: dict[str, Accuracy]
     families: dict[str, Family]
-    controls: dict[str, Outcome]  # variants of the local conditional edit: oracle, shuffled and random
+    controls: dict[str, Outcome]  # oracle, shuffled, random; with a follow-up, edit_alone and follow_up_alone too
     recommendation: Recommendation
     diagnostics: list[SiteDiagnostics]
     screening_queries: int  # the first so many of the validation split
+    support: dict[Site, float]  # the validation recoveries behind kappa
     kappa: float | None
     strongest: str  # the family that is most accurate on validation, whose edit the next two describe
     fit_add: float | None

@@ -90,11 +90,12 @@ class Search:
         leaders = ranked(self.run(trial.recipe for trial in (*sites, *scaled)))[:_SHORTLIST]
         return ranked(self.run(variant for trial in leaders for variant in self._variants(trial)))[0]
 
-    def probes(self, local: Trial) -> list[Trial]:
-        """The static edit at each attention and MLP output alone, with the contrast and norm of `local`."""
-        norm = self.fitter.norm(self.fitter.build(local.recipe))
-        branches = [site for site in self.sites if site.kind != "resid"]
-        return self.run(self.fitter.matched(Recipe((site,), local.recipe.contrast), norm) for site in branches)
+    def probes(self) -> list[Trial]:
+        """A static edit at each attention and MLP output alone, at the scale that does best on screening."""
+        contrast, scales = self.protocol.contrasts[0], self.protocol.probe_scales
+        grid = [[Recipe((s,), contrast, scale=scale) for scale in scales] for s in self.sites if s.kind != "resid"]
+        self.run((recipe for row in grid for recipe in row), screening=True)  # all in one batch
+        return self.run([ranked(self.run(row, screening=True))[0].recipe for row in grid])
 
     def multi(self, local: Trial) -> Trial:
         """The best spread, over the strongest attention and MLP outputs, of the rank and norm that `local` has."""

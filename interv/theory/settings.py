@@ -1,20 +1,22 @@
 """What a diagnosis is asked to do."""
 
-import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from interv.errors import IntervError
 from interv.tasks.metrics import METRICS
 
 BEST = "best"
+_HIGHEST_TARGET = 4  # an edit can beat its demonstrations, but a larger number is a percentage
 
 
 @dataclass(frozen=True)
 class Protocol:
     """What the search may choose from, besides the sites."""
 
-    contrasts: tuple[str, ...]
+    contrasts: tuple[str, ...]  # κ is measured with the first
     scales: tuple[float, ...]
+    probe_scales: tuple[float, ...]  # for κ
     timings: tuple[str, ...]
     predictors: tuple[str, ...]  # sites are screened with the first
     multi_site_fits: tuple[str, ...]
@@ -23,14 +25,23 @@ class Protocol:
 
 PROTOCOLS = {
     "default": Protocol(
-        ("total", "mapping"),
-        (0.5, 0.75, 1, 1.5, 2, 4),
-        ("last", "answer"),
-        ("ridge", "mlp"),
-        ("separate", "sequential"),
+        contrasts=("total", "mapping"),
+        scales=(0.5, 0.75, 1, 1.5, 2, 4),
+        probe_scales=(1, 2, 4),
+        timings=("last", "answer"),
+        predictors=("ridge", "mlp"),
+        multi_site_fits=("separate", "sequential"),
         follow_up=True,
     ),
-    "paper": Protocol(("mapping",), (1,), ("last",), ("mlp",), ("separate",), follow_up=False),
+    "paper": Protocol(
+        contrasts=("mapping",),
+        scales=(1,),
+        probe_scales=(1,),
+        timings=("last",),
+        predictors=("mlp",),
+        multi_site_fits=("separate",),
+        follow_up=False,
+    ),
 }
 
 
@@ -48,8 +59,19 @@ class Settings:
     tiling: bool = False
 
     def __post_init__(self) -> None:
-        if self.target != BEST and (isinstance(self.target, str) or not 0 < self.target < math.inf):
-            raise IntervError(f'The target is a recovery above 0, such as 0.65, or "{BEST}"; got {self.target!r}.')
+        for name in ("shots", "queries", "counterfactuals", "seed", "image_size"):
+            if (value := getattr(self, name)) is not None:
+                if not isinstance(value, Integral):
+                    raise IntervError(f"{name} is a whole number; got {value!r}.")
+                object.__setattr__(self, name, int(value))  # JSON does not take NumPy's numbers
+        if self.target != BEST:
+            if isinstance(self.target, str) or not 0 < self.target <= _HIGHEST_TARGET:
+                raise IntervError(
+                    f'The target is a recovery above 0 and up to {_HIGHEST_TARGET}, such as 0.65 for 65%, or "{BEST}"; '
+                    f"got {self.target!r}."
+                )
+            object.__setattr__(self, "target", float(self.target))
+        object.__setattr__(self, "tiling", bool(self.tiling))
         if self.protocol not in PROTOCOLS:
             raise IntervError(f"Unknown protocol {self.protocol!r}. Use one of: {', '.join(PROTOCOLS)}.")
         if self.scoring not in (None, *METRICS):

@@ -3,6 +3,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -14,7 +15,7 @@ FILES = {"report.json", "report.html", "intervention.safetensors"}
 
 @pytest.fixture(scope="module")
 def report():
-    return iv.diagnose(*planted.build(), planted.task(), shots=4, queries=12, progress=False)
+    return iv.diagnose(*planted.build(), planted.task(), shots=4, queries=np.int64(12), progress=False)
 
 
 def advised(report, **changes):
@@ -51,6 +52,9 @@ def test_the_json_is_strict(report):
     [
         ({}, "One fixed vector can replace the 4 demonstrations"),
         ({"recovery": 0.4}, "the test queries do not confirm it"),
+        ({"recovery_interval": None}, "the test queries do not confirm it"),
+        ({"recovery_interval": (-0.1, 3)}, "the test queries do not confirm it"),
+        ({"family": "explicit", "reason": "no_gain"}, "The test queries disagree"),
         ({"recovery": None}, "recovery is undefined there"),
         ({"family": "explicit", "reason": "missed_target"}, "Keep the 4 demonstrations"),
         ({"family": "explicit", "reason": "no_gain"}, "did not learn the task"),
@@ -61,6 +65,18 @@ def test_the_verdict_and_the_page_say_what_happened(report, changes, expected):
     assert expected in words(changed)
     assert expected in changed.to_html()
     assert ("can replace" in words(changed)) == (not changes)
+
+
+def test_a_task_that_is_solved_zero_shot_is_not_called_unlearnt(report):
+    solved = replace(report, validation_accuracy=dict.fromkeys(report.accuracy, report.accuracy["explicit"]))
+    text = words(advised(solved, family="explicit", reason="no_gain"))
+    assert "does about as well without" in text and "larger model" not in text
+
+
+def test_demonstrations_no_better_than_one_answer_are_pointed_out(report):
+    test = [replace(query, output="red") for query in report.splits.test[:10]] + report.splits.test[10:]
+    assert "always answering 'red'" in words(replace(report, splits=replace(report.splits, test=test)))
+    assert "always answering" not in words(report)
 
 
 def test_the_verdict_gives_n_intervals_the_contrast_and_a_length_mismatch(report):

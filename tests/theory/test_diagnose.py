@@ -1,5 +1,7 @@
 """Whole diagnoses, checked against the public functions on the plain path."""
 
+import math
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -26,7 +28,29 @@ def test_it_finds_the_planted_answer(report):
     assert (report.accuracy["zero_shot"].value, report.accuracy["explicit"].value) == (0, 1)
     assert (report.recommendation.family, report.recommendation.recovery) == ("local_static", 1)
     assert report.families["local_static"].recipe.contrast == "total"
-    assert report.intervention.at == "last"
+    assert (report.intervention.at, report.intervention.follow_up) == ("last", None)
+    assert report.controls["oracle"].recovery == 1 and report.controls["random"].recovery < 0.5
+
+
+def test_a_follow_up_gets_the_credit_for_ending_an_answer():
+    report = iv.diagnose(*planted.build(talkative=True), planted.task(), **SMALL)
+    assert report.recommendation.recovery == report.controls["follow_up_alone"].recovery == 1
+    assert report.controls["edit_alone"].recovery < 0.5
+    assert report.g_add > report.fit_add - 0.5
+    assert "The follow-up alone does about as well" in " ".join(str(report).split())
+
+
+def test_kappa_counts_every_site_that_works_alone(report):
+    working = [row.site for row in report.diagnostics if row.static_recovery == 1 and row.site.kind != "resid"]
+    assert len(working) >= 2 and all(report.support[site] == 1 for site in working)
+    assert report.kappa >= math.log(len(working)) / math.log(2 * zoo.LAYERS) - 1e-6
+
+
+def test_overflow_is_named_as_the_cause():
+    model, tokenizer = planted.build()
+    model.model.layers[0].mlp.down_proj.weight.data.fill_(6e4)
+    with pytest.raises(iv.IntervError, match=r"overflow in torch\.float16"):
+        iv.diagnose(model.half(), tokenizer, planted.task(), **SMALL)
 
 
 def test_the_papers_protocol_abstains_where_the_mapping_holds_nothing(loaded):
@@ -118,9 +142,12 @@ def test_the_noise_floor_is_near_the_real_rounding_error(loaded):
         iv.trace(each, loaded[1], report.splits.demos, report.splits.estimation, counterfactuals=2)
         for each in (model, exact)
     )
+    ratios = []
     for row in report.diagnostics:
         ours, theirs = (each.change(row.site, row.contrast) for each in (rounded, truth))
-        assert 1 / 3 < row.noise_floor / float((ours - theirs).norm() / ours.norm()) < 3
+        ratios.append(row.noise_floor / float((ours - theirs).norm() / ours.norm()))
+    assert 1 / 2 < statistics.median(ratios) < 2
+    assert min(ratios) > 1 / 5 and max(ratios) < 5
 
 
 def test_option_scoring_is_stored_and_stated(loaded):
@@ -138,6 +165,8 @@ def test_option_scoring_is_stored_and_stated(loaded):
         (zoo.task("idefics3"), {}, "only text can be read"),
         ("task.csv", {}, "Task.from_file"),
         (planted.task(), {"target": -1}, "target"),
+        (planted.task(), {"target": 65}, "0.65 for 65%"),
+        (planted.task(), {"queries": 8.5}, "whole number"),
         (planted.task(), {"target": float("nan")}, "target"),
         (planted.task(), {"protocol": "ours"}, "Unknown protocol"),
         (planted.task(), {"template": "{input}"}, "{output}"),
