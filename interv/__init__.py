@@ -20,6 +20,7 @@ _EXPORTS = {
     "interventions.base": ["Intervention"],
     "interventions.static": ["Static"],
     "interventions.conditional": ["Conditional"],
+    "interventions.routing": ["Routing"],
     "interventions.loading": ["load"],
     "engine.loading": ["load_model"],
     "engine.trace": ["Traces", "trace"],
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from interv.interventions.base import Intervention as Intervention
     from interv.interventions.conditional import Conditional as Conditional
     from interv.interventions.loading import load as load
+    from interv.interventions.routing import Routing as Routing
     from interv.interventions.static import Static as Static
     from interv.report.report import Report as Report
     from interv.report.report import diagnose as diagnose

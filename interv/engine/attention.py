@@ -5,13 +5,19 @@ branches from a query just before its last token. A token sees only its ancestor
 prompt of its own, and nothing is padded or stored twice.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from interv.hooks.anatomy import Visitor
+from interv.hooks.sites import Site
 
 SHARED = -1  # the query of a prefix token, and the lane of a prompt token
 _GATHER_COST = 24  # copying a key into a tile takes about as long as this many tokens attending to it
@@ -30,6 +36,17 @@ class Tree:
     def join(cls, trees: list["Tree"]) -> "Tree":
         return cls(*(np.concatenate(parts) for parts in zip(*(vars(tree).values() for tree in trees), strict=True)))
 
+    def take(self, index: Any) -> "Tree":
+        return Tree(*(values[index] for values in vars(self).values()))
+
+
+def sees(tokens: Tree, keys: Tree, window: int | None) -> np.ndarray:
+    """Whether a token attends to a key. The two trees' fields broadcast against each other."""
+    ancestor = (keys.lane == tokens.lane) | ((keys.lane == SHARED) & (keys.position < tokens.fork))
+    visible = (keys.query == SHARED) | ((keys.query == tokens.query) & ancestor)
+    visible &= keys.position <= tokens.position
+    return visible & (keys.position > tokens.position - window) if window else visible
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -38,6 +55,13 @@ class Segment:
     tree: Tree
     keys: dict[int, Tensor]
     values: dict[int, Tensor]
+    unrotated_keys: dict[int, Tensor] = field(default_factory=dict)  # [token, width], at the layers that routing reads
+
+    def key_recorders(self, layers: Iterable[int]) -> list[tuple[Site, Visitor]]:
+        def keep(layer: int, activation: Tensor) -> None:
+            self.unrotated_keys[layer] = activation[0].contiguous()
+
+        return [(Site("k", layer), partial(keep, layer)) for layer in layers]
 
 
 class TreeAttention:
@@ -74,13 +98,7 @@ class TreeAttention:
         present = column < trunk + counts[:, None]
         index = order[np.where(present, np.where(column < trunk, column, column - trunk + first[:, None]), 0)]
 
-        query, lane, position, fork = (values[tokens][:, :, None] for values in vars(tree).values())
-        key_query, key_lane, key_position, _ = (values[index][:, None, :] for values in vars(keys).values())
-        ancestor = (key_lane == lane) | ((key_lane == SHARED) & (key_position < fork))
-        visible = (key_query == SHARED) | ((key_query == query) & ancestor)
-        visible &= present[:, None, :] & (key_position <= position)
-        if window:
-            visible &= key_position > position - window
+        visible = sees(tree.take(tokens[:, :, None]), keys.take(index[:, None, :]), window) & present[:, None, :]
         return torch.from_numpy(tokens), torch.from_numpy(index), torch.from_numpy(visible)[:, None]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The three things that the library asks of a model, whichever way they are computed."""
+"""What the library asks of a model, whichever way they are computed."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -6,13 +6,14 @@ from typing import Protocol
 from jaxtyping import Float
 from torch import Tensor
 
-from interv.hooks.intervene import Edit
+from interv.hooks.edit import Edit
 from interv.hooks.sites import Site
 from interv.tasks.prompts import Prompt
 
 Edits = Sequence[Edit | None]  # None is the unedited model
 Answers = Sequence[Sequence[Sequence[int]]]  # by prompt, the token ids of each candidate answer
 Unfinished = Callable[[int, tuple[int, ...]], bool]  # whether a prompt's answer so far should be continued
+KeySink = Callable[[slice, int, Float[Tensor, "prompt key width"]], None]  # takes some prompts' keys at a layer
 Tick = Callable[[float], None]  # told the fraction that is done
 
 
@@ -28,6 +29,9 @@ class Backend(Protocol):
 
         Attention logits are left-padded with zeros, and are not read under an edit.
         """
+
+    def keys(self, prompts: Sequence[Prompt], layers: Sequence[int], sink: KeySink) -> None:
+        """Hand `sink` every token's keys before rotary embedding, left-padded with zeros."""
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
         """Each answer's log-probability; minus infinity where a prompt has fewer answers."""

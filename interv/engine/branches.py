@@ -7,7 +7,7 @@ a lane that recomputes that token alone, from the edited layer if nothing is to 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor
 from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
 from interv.engine.backend import Edits
 from interv.engine.per_query import values_for
+from interv.engine.routing import Routed, RoutedAttention
 from interv.hooks.anatomy import Visitor
 from interv.hooks.blocks import Blocks
-from interv.hooks.intervene import Edit, parts
+from interv.hooks.edit import Edit, parts, routes
 from interv.hooks.logits import attention_logits
 from interv.hooks.sites import Site
 from interv.hooks.tokens import select_by_offset
@@ -28,7 +29,7 @@ States = dict[Site, Tensor]
 
 
 def can_branch(edit: Edit | None) -> bool:
-    """Whether the edit leaves the prompt alone up to its last token, and changes no attention logits."""
+    """Whether the edit leaves the prompt alone up to its last token, and lanes can carry it."""
     if edit is None:
         return True
     sites = {site for part in parts(edit) for site in part.sites}
@@ -38,6 +39,8 @@ def can_branch(edit: Edit | None) -> bool:
 
 
 def _suits_lanes(edit: Edit) -> bool:
+    if routes(edit):
+        return edit.at == "last"
     late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
     return late and not any(site.has_keys for site in edit.sites)
 
@@ -52,6 +55,10 @@ def starting_points(edits: Edits, depth: int) -> set[Site]:
     return entries | {part.reads for edit in edits if edit for part in parts(edit) if part.reads}
 
 
+def routed_layers(edits: Edits) -> set[int]:
+    return {site.layer for edit in edits if edit and routes(edit) for site in edit.sites}
+
+
 def recorders(sites: Iterable[Site], rows: Tensor, into: States) -> list[tuple[Site, Visitor]]:
     def keep(site: Site, activation: Tensor) -> None:
         into[site] = activation[0, rows.to(activation.device)]
@@ -59,14 +66,11 @@ def recorders(sites: Iterable[Site], rows: Tensor, into: States) -> list[tuple[S
     return [(site, partial(keep, site)) for site in sites]
 
 
-def _own_keys(
-    logits: Float[Tensor, "query head packed_key"], shared: int, counts: np.ndarray
-) -> Float[Tensor, "query head key"]:
-    """Each query's logits for the shared tokens and its own, left-padded with zeros."""
+def _key_places(shared: int, counts: np.ndarray) -> tuple[Tensor, Tensor]:
+    """[query, key]: where each left-padded prompt's tokens lie in the packed row, and which are not padding."""
     position = np.arange(shared + counts.max()) - (counts.max() - counts)[:, None]
     index = np.where(position < shared, position.clip(min=0), position + (counts.cumsum() - counts)[:, None])
-    places, real = (torch.from_numpy(each)[:, None].to(logits.device) for each in (index, position >= 0))
-    return logits.take_along_dim(places, dim=2).where(real, 0)
+    return torch.from_numpy(index), torch.from_numpy(position >= 0)
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,14 @@ class Branches:
         first: int,
         depth: int,
         record: Iterable[Site],
+        key_layers: set[int],
         keep: bool,
     ) -> None:
         """Run the queries' own tokens, `ids`, through `depth` layers. Lanes can follow only with `keep`.
 
         `first` is the first query's place in the whole call.
         """
-        self.blocks, self.first, self.depth = blocks, first, depth
+        self.blocks, self.first, self.depth, self.key_layers = blocks, first, depth, key_layers
         start, counts = sum(len(segment.tree.query) for segment in prefix), np.array([len(row) for row in ids])
         self.last_position, self.last_token = start + counts - 1, np.array([row[-1] for row in ids])
         positions = np.concatenate([start + np.arange(count) for count in counts])
@@ -105,14 +110,18 @@ class Branches:
         attention = TreeAttention(tree, prefix, window=blocks.window, keep=keep)
         self.past = [*prefix, attention.segment]
 
+        self._places = cache(partial(_key_places, start, counts))
         self.states: States = {}
         last, record = torch.from_numpy(counts.cumsum() - 1), list(record)
         visitors = recorders((site for site in record if not site.has_keys), last, self.states)
+        visitors += attention.segment.key_recorders(key_layers)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             if wanted := [site for site in record if site.has_keys and site.layer == layer]:
                 keys = torch.cat([*(segment.keys[layer] for segment in prefix), key], dim=1)
-                logits = _own_keys(attention_logits(query[None, :, last], keys[None], scale)[0], start, counts)
+                places, real = (each[:, None].to(key.device) for each in self._places())
+                logits = attention_logits(query[None, :, last], keys[None], scale)[0]
+                logits = logits.take_along_dim(places, dim=2).where(real, 0)
                 self.states |= {site: logits if site.head is None else logits[:, site.head] for site in wanted}
             return attention(layer, query, key, value, scale)
 
@@ -121,8 +130,16 @@ class Branches:
 
     @property
     def nbytes(self) -> int:
-        kept = (tensor for part in self.past for tensor in (*part.keys.values(), *part.values.values()))
+        kept = (
+            t for part in self.past for held in (part.keys, part.values, part.unrotated_keys) for t in held.values()
+        )
         return sum(tensor.nbytes for tensor in (*kept, *self.states.values()))
+
+    def keys(self, layer: int) -> Float[Tensor, "query key width"]:
+        """Each prompt's keys before rotary embedding, left-padded with zeros."""
+        keys = torch.cat([segment.unrotated_keys[layer] for segment in self.past])
+        places, real = (each.to(keys.device) for each in self._places())
+        return keys[places].where(real[:, :, None], 0)
 
     def last_tokens(self, edits: Sequence[int]) -> Lanes:
         """A one-token lane for every query under each of the edits."""
@@ -155,16 +172,17 @@ class Branches:
             start = min(first_layer(edits[index], self.depth) for index in np.unique(lanes.edit))
             hidden = self.states[Site("resid_pre", start)][torch.from_numpy(lanes.query)]
         embeddings = self.blocks.embed(torch.from_numpy(lanes.token).long())
-        hooks = [*self._editors(lanes, edits), *visitors]
+        editors, routed = self._editors(lanes, edits)
+        attend = RoutedAttention(attention, routed, self.blocks.window)
+        hooks = [*editors, *attend.visitors(), *visitors]
         positions = torch.from_numpy(tree.position)
-        output = self.blocks.run(
-            embeddings, positions, attention, range(start, self.depth), visitors=hooks, hidden=hidden
-        )
+        output = self.blocks.run(embeddings, positions, attend, range(start, self.depth), visitors=hooks, hidden=hidden)
         if history is not None:
             history.append(attention.segment)
         return output
 
-    def _editors(self, lanes: Lanes, edits: Edits) -> list[tuple[Site, Visitor]]:
+    def _editors(self, lanes: Lanes, edits: Edits) -> tuple[list[tuple[Site, Visitor]], list[Routed]]:
+        routed = []
         changes: Mapping[Site, list[tuple[Edit, Tensor, Tensor]]] = defaultdict(list)
         running = [(index, part) for index in np.unique(lanes.edit) if (whole := edits[index]) for part in parts(whole)]
         for index, edit in running:
@@ -174,7 +192,11 @@ class Branches:
             if len(rows := selected.nonzero()[:, 0]):
                 queries = torch.from_numpy(lanes.query)[rows]
                 state = self.states[edit.reads][queries] if edit.reads else None
-                for site, value in values_for(edit, self.first + queries, state).items():
+                values = dict(values_for(edit, self.first + queries, state))
+                if routes(edit):
+                    routed.append(Routed(edit, rows, values))
+                    continue
+                for site, value in values.items():
                     changes[site].append((edit, rows, value))
 
         def write(site: Site, activation: Tensor) -> Tensor:
@@ -183,4 +205,4 @@ class Branches:
                 edited[rows] = edit.combine(edited[rows], value)
             return edited[None]
 
-        return [(site, partial(write, site)) for site in changes]
+        return [(site, partial(write, site)) for site in changes], routed

@@ -18,8 +18,8 @@ from interv.engine.plain import Plain
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.blocks import Blocks, borrowed
+from interv.hooks.edit import Edit, check_edit
 from interv.hooks.foreign import ChangedByHook, hooked_outside_stack, watching_hooks
-from interv.hooks.intervene import Edit, check_edit
 from interv.hooks.sites import Site
 from interv.tasks.example import Example
 from interv.tasks.metrics import Metric
@@ -53,7 +53,7 @@ class Engine:
         self._gold: dict[tuple[str, bool, str, bool], list[int]] = {}
 
     def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
-        """Announce that many calls will pass these very prompts, with edits at `sites`."""
+        """Announce that many calls will pass these very prompts, with edits at `sites` or routing there."""
         if self._packed:
             self._packed.retain(prompts, sites)
 
@@ -88,10 +88,23 @@ class Engine:
         dtype = torch.promote_types(self.anatomy.model.dtype, torch.float32)
         return {site: torch.zeros(count, *shape(site), dtype=dtype, device="cpu") for site in sites}
 
-    def states(self, prompts: Sequence[Prompt], sites: Sequence[Site], edit: Edit | None = None) -> dict[Site, Tensor]:
-        states = self.zeros(len(prompts), sites, keys=max(len(prompt.ids) for prompt in prompts))
+    def states(
+        self, prompts: Sequence[Prompt], sites: Sequence[Site], edit: Edit | None = None, *, keys: int | None = None
+    ) -> dict[Site, Tensor]:
+        states = self.zeros(len(prompts), sites, keys=keys or max(len(prompt.ids) for prompt in prompts))
         self.accumulate(prompts, states, edit=edit)
         return states
+
+    def keys(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> dict[int, Float[Tensor, "prompt key width"]]:
+        """Every token's keys before rotary embedding, left-padded with zeros."""
+        shape = len(prompts), max(len(prompt.ids) for prompt in prompts), self.anatomy.width(Site("k", 0))
+        keys = {layer: torch.zeros(shape, device="cpu") for layer in layers}
+
+        def sink(part: slice, layer: int, found: Tensor) -> None:
+            keys[layer][part, -found.shape[1] :] = found
+
+        self._route(prompts, [None], lambda backend, _: backend.keys(prompts, layers, sink))
+        return keys
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
         self.require_head()

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
-from interv.engine.backend import Answers, Edits, Tick, Unfinished
+from interv.engine.backend import Answers, Edits, KeySink, Tick, Unfinished
 from interv.engine.batching import Budget
-from interv.engine.branches import Branches, Lanes, first_layer, recorders, starting_points
+from interv.engine.branches import Branches, Lanes, first_layer, recorders, routed_layers, starting_points
 from interv.engine.features import ImageFeatures
 from interv.engine.kernels import fast_linear
 from interv.hooks.blocks import Blocks
-from interv.hooks.intervene import Edit
+from interv.hooks.edit import Edit
 from interv.hooks.sites import Site
 from interv.tasks.prompts import Prompt, Prompter
 
@@ -26,6 +26,7 @@ _RETAINED_BYTES = 2**30  # for each list of prompts
 @dataclass(frozen=True)
 class _Retained:
     sites: set[Site]
+    key_layers: set[int]
     batches: dict[tuple[int, int], Branches]
 
 
@@ -39,7 +40,8 @@ class Packed:
     def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
         """Keep the unedited pass over these very prompts, with its states at `sites`, for later calls."""
         entries = {Site("resid_pre", layer) for layer in range(self.depth)}
-        self._retained[tuple(prompts)] = _Retained({*sites, *entries}, {})
+        routed = {site.layer for site in sites if site.has_keys}
+        self._retained[tuple(prompts)] = _Retained(entries | {s for s in sites if not s.has_keys}, routed, {})
 
     def states(
         self,
@@ -58,6 +60,13 @@ class Packed:
 
         depth = 1 + max(site.layer for site in (*sites, *(edit.sites if edit else ())))
         self._batches(prompts, [edit] if edit else [], work, depth=depth, record=sites)
+
+    def keys(self, prompts: Sequence[Prompt], layers: Sequence[int], sink: KeySink) -> None:
+        def work(part: slice, branches: Branches) -> None:
+            for layer in layers:
+                sink(part, layer, branches.keys(layer))
+
+        self._batches(prompts, [], work, depth=1 + max(layers), key_layers=layers)
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Tensor:
         width = max(map(len, answers))
@@ -133,22 +142,31 @@ class Packed:
         *,
         depth: int,
         record: Sequence[Site] = (),
+        key_layers: Sequence[int] = (),
     ) -> None:
         length, pictures = shared_prefix(prompts, self.blocks.anatomy.image_token_id)
-        sites = {*record, *starting_points(edits, depth)}
+        sites, layers = {*record, *starting_points(edits, depth)}, {*key_layers, *routed_layers(edits)}
         retained = self._retained.get(tuple(prompts))
         if retained:
-            depth, sites = self.depth, sites | retained.sites
-        prefix = cache(lambda: [self._prefix(prompts[0], length, pictures, depth)] if length else [])
+            depth, sites, layers = self.depth, sites | retained.sites, layers | retained.key_layers
+        prefix = cache(lambda: [self._prefix(prompts[0], length, pictures, depth, layers)] if length else [])
 
         def batch(part: slice) -> None:
             branches = retained.batches.get((part.start, part.stop)) if retained else None
-            if branches is None or not sites <= branches.states.keys():
+            if branches is None or not (sites <= branches.states.keys() and layers <= branches.key_layers):
                 ids = [prompt.ids[length:] for prompt in prompts[part]]
                 images = self.features.of([each for prompt in prompts[part] for each in prompt.pictures[pictures:]])
                 keep = bool(edits or retained)
                 branches = Branches(
-                    self.blocks, prefix(), ids, images, first=part.start, depth=depth, record=sites, keep=keep
+                    self.blocks,
+                    prefix(),
+                    ids,
+                    images,
+                    first=part.start,
+                    depth=depth,
+                    record=sites,
+                    key_layers=layers,
+                    keep=keep,
                 )
                 if retained and sum(b.nbytes for b in (branches, *retained.batches.values())) <= _RETAINED_BYTES:
                     retained.batches[part.start, part.stop] = branches
@@ -158,12 +176,13 @@ class Packed:
         with self.blocks.opened(), fast_linear(self.blocks.anatomy.device):
             self.budget.each([len(prompt.ids) - length for prompt in prompts], batch)
 
-    def _prefix(self, prompt: Prompt, length: int, pictures: int, depth: int) -> Segment:
+    def _prefix(self, prompt: Prompt, length: int, pictures: int, depth: int, key_layers: set[int]) -> Segment:
         positions, shared = np.arange(length), np.full(length, SHARED)
         attention = TreeAttention(Tree(shared, shared, positions, positions), [], window=self.blocks.window, keep=True)
         images = self.features.of(prompt.pictures[:pictures])
         embeddings = self.blocks.embed(torch.from_numpy(prompt.ids[:length]).long(), images)
-        self.blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth))
+        visitors = attention.segment.key_recorders(key_layers)
+        self.blocks.run(embeddings, torch.from_numpy(positions), attention, range(depth), visitors=visitors)
         return attention.segment
 
     def _first_step(

@@ -1,11 +1,12 @@
 """Edits with one value for each query of a call, which the engine runs in batches of its own choosing."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from interv.errors import IntervError
-from interv.hooks.intervene import Edit, parts
+from interv.hooks.edit import Edit, parts
 from interv.hooks.sites import Site
 
 
@@ -37,14 +38,10 @@ class Batched:
 
     def __init__(self, edit: Edit, queries: slice) -> None:
         self.edit, self.queries = edit, queries
-        self.at, self.reads, self.identity, self.sites = edit.at, edit.reads, edit.identity, edit.sites
         self.follow_up = next((Batched(part, queries) for part in parts(edit)[1:]), None)
 
-    def widths(self) -> list[tuple[Site, int]]:
-        return self.edit.widths()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.edit, name)
 
     def values(self, state: Tensor | None) -> Mapping[Site, Tensor]:
         return values_for(self.edit, self.queries, state)
-
-    def combine(self, activation: Tensor, value: Tensor) -> Tensor:
-        return self.edit.combine(activation, value)

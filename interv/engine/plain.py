@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from interv.engine.backend import Answers, Edits, Tick, Unfinished
+from interv.engine.backend import Answers, Edits, KeySink, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.engine.per_query import Batched
 from interv.hooks.anatomy import Anatomy
-from interv.hooks.intervene import Edit, intervene
+from interv.hooks.edit import Edit
+from interv.hooks.intervene import intervene
 from interv.hooks.passes import replaced
 from interv.hooks.record import record
 from interv.hooks.sites import Site
@@ -51,6 +52,15 @@ class Plain:
             for site in sites:
                 real = inputs["attention_mask"].bool()[:, *[None] * (site.axes - 1)].to(states[site].device)
                 sink(part, site, states[site].where(real, 0) if site.has_keys else states[site])
+
+        self._batches(prompts, work)
+
+    def keys(self, prompts: Sequence[Prompt], layers: Sequence[int], sink: KeySink) -> None:
+        def work(part: slice, inputs: dict[str, Tensor]) -> None:
+            with record(self.anatomy.model, [Site("k", layer) for layer in layers], at="all") as states:
+                self.anatomy.base(**_positioned(inputs), use_cache=False)
+            for site, keys in states.items():
+                sink(part, site.layer, keys.where(states.mask[:, :, None].to(keys.device), 0))
 
         self._batches(prompts, work)
 

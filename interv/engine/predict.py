@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from interv.engine.plain import model_inputs
 from interv.engine.setup import checked_demos, open_engine, require_queries
-from interv.hooks.intervene import Edit, check_edit
+from interv.hooks.edit import Edit, check_edit
 from interv.tasks import keys
 from interv.tasks.example import Example
 from interv.tasks.task import as_examples

@@ -9,7 +9,7 @@ from torch import nn
 from interv.engine.engine import Engine
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
-from interv.hooks.intervene import Edit
+from interv.hooks.edit import Edit
 from interv.tasks.example import Example
 from interv.tasks.format import PromptFormat
 from interv.tasks.prompts import Prompter, default_template

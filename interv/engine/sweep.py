@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from interv.engine.setup import open_engine, require_queries
 from interv.errors import IntervError
-from interv.hooks.intervene import Edit
+from interv.hooks.edit import Edit
 from interv.tasks.example import Example
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ class Traces:
     length_mismatch: list[int]  # how many tokens longer each counterfactual prompt is than the explicit one
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # by context, [query, key]
 
+    @cached_property
+    def own_keys(self) -> Tensor:
+        """[query, key]: which of the zero-shot keys are the query's own text or image."""
+        return torch.from_numpy(np.isin(self.keys["zero_shot"], ("query", "image")))
+
     def change(self, site: Site, contrast: str = "total") -> Tensor:
         """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").
 
@@ -47,7 +52,7 @@ class Traces:
         explicit, other = self.explicit[site], (self.zero_shot if contrast == "total" else self.counterfactual)[site]
         if not site.has_keys:
             return explicit - other
-        own = torch.from_numpy(np.isin(self.keys["zero_shot"], ("query", "image")))[:, *[None] * (site.axes - 1)]
+        own = self.own_keys[:, *[None] * (site.axes - 1)]
         change = (explicit[..., -own.shape[-1] :] - other[..., -own.shape[-1] :]) * own
         # A softmax ignores what all of a row's logits share.
         return (change - change.sum(dim=-1, keepdim=True) / own.sum(dim=-1, keepdim=True).clamp(min=1)) * own
@@ -71,35 +76,36 @@ def trace_contexts(
     swapped: list[list[Example]],
     queries: Sequence[Example],
     sites: list[Site],
+    *,
+    all_keys: bool = True,
 ) -> Traces:
+    """Without `all_keys`, attention logits are kept only for the keys that a zero-shot prompt has too."""
     prompter = engine.prompter
-    prompts = prompter.prompts(demos, queries)
+    prompts, alone = prompter.prompts(demos, queries), prompter.prompts([], queries)
     longest = max(prompts, key=lambda prompt: len(prompt.ids))
     mismatch = [len(prompter.prompts(each, [longest.query])[0].ids) - len(longest.ids) for each in swapped]
-    explicit = engine.states(prompts, sites)
-    counterfactual = engine.zeros(len(queries), sites if swapped else [], keys=len(longest.ids))
+    width = max(len(prompt.ids) for prompt in (prompts if all_keys else alone))
+    explicit = engine.states(prompts, sites, keys=width)
+    counterfactual = engine.zeros(len(queries), sites if swapped else [], keys=width)
     # Few labels have few derangements, and one that repeats is run once.
     keys = [tuple(demo.output for demo in each) for each in swapped]
     for key, repeats in Counter(keys).items():
         prompts = prompter.prompts(swapped[keys.index(key)], queries)
         engine.accumulate(prompts, counterfactual, weight=repeats / len(swapped))
-    labels = _labels(prompter, demos, swapped, queries) if any(site.has_keys for site in sites) else {}
-    zero_shot = engine.states(prompter.prompts([], queries), sites)
-    return Traces(explicit, counterfactual, zero_shot, swapped, mismatch, labels)
+    labels = {}
+    if any(site.has_keys for site in sites):
+        labels["zero_shot"] = key_labels(prompter, [], queries)
+        if all_keys:
+            labels["explicit"] = key_labels(prompter, demos, queries)
+        if all_keys and swapped:
+            labels["counterfactual"] = _agreed([key_labels(prompter, each, queries) for each in swapped], width)
+    return Traces(explicit, counterfactual, engine.states(alone, sites), swapped, mismatch, labels)
 
 
-def _labels(
-    prompter: Prompter, demos: Sequence[Example], swapped: list[list[Example]], queries: Sequence[Example]
-) -> dict[str, np.ndarray]:
-    labels = {"explicit": key_labels(prompter, demos, queries), "zero_shot": key_labels(prompter, [], queries)}
-    if swapped:  # outputs of unequal length move the tokens between them
-        width = labels["explicit"].shape[1]
-        padded = (
-            np.pad(key_labels(prompter, each, queries), ((0, 0), (width, 0)), constant_values="padding")
-            for each in swapped
-        )
-        labels["counterfactual"] = reduce(lambda a, b: np.where(a == b, a, "mixed"), (p[:, -width:] for p in padded))
-    return labels
+def _agreed(labels: list[np.ndarray], width: int) -> np.ndarray:
+    """Outputs of unequal length move the tokens between them, so counterfactuals can differ in what a key is."""
+    aligned = (np.pad(each, ((0, 0), (width, 0)), constant_values="padding")[:, -width:] for each in labels)
+    return reduce(lambda one, other: np.where(one == other, one, "mixed"), aligned)
 
 
 def trace(

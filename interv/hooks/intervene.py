@@ -3,67 +3,18 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Protocol
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
-from interv.hooks.identity import ModelIdentity
+from interv.hooks.edit import Edit, RoutingEdit, check_edit, parts, routes
 from interv.hooks.logits import Rows
 from interv.hooks.passes import Pass
 from interv.hooks.session import Listener, PromptLengths, Visit, listen
 from interv.hooks.sites import Site
-from interv.hooks.tokens import Selector, Tokens, per_row
-
-
-class Edit(Protocol):
-    """What the hooks and the engine need of an intervention: where, which value, and how."""
-
-    at: Selector
-    reads: Site | None  # the site whose state at the last prompt token decides the values
-    identity: ModelIdentity | None
-
-    @property
-    def sites(self) -> tuple[Site, ...]: ...
-
-    def widths(self) -> list[tuple[Site, int]]:
-        """The number of features that it expects at each site that it reads or writes."""
-
-    def values(self, state: Float[Tensor, "batch width"] | None) -> Mapping[Site, Tensor]:
-        """By site: [width], [batch, width] or [batch, token, width]. Logits have their own axes for the width."""
-
-    def combine(self, activation: Tensor, value: Tensor) -> Tensor: ...
-
-
-def parts(edit: Edit) -> list[Edit]:
-    """The edit, then its follow-up for the generated tokens if it has one."""
-    if (follow_up := getattr(edit, "follow_up", None)) is None:
-        return [edit]
-    if not isinstance(at := getattr(follow_up, "at", None), str) or at != "generated" or len(parts(follow_up)) > 1:
-        raise IntervError('A follow-up is one edit of the generated tokens, as in iv.Static(vectors, at="generated").')
-    return [edit, follow_up]
-
-
-def check_edit(anatomy: Anatomy, edit: Edit) -> None:
-    """Raise unless the edit fits the model."""
-    if not hasattr(edit, "combine"):
-        raise IntervError(f"Expected an intervention, not {type(edit).__name__}. Use iv.Static or iv.load(path).")
-    if edit.identity is not None:
-        edit.identity.require(anatomy)
-    for site, width in (pair for part in parts(edit) for pair in part.widths()):
-        if site.has_keys and anatomy.width(site) != width:
-            raise IntervError(
-                f"{site} has {anatomy.width(site)} heads in this model, and the value has {width}. "
-                "Give it [head, key] as its last axes, or name one head."
-            )
-        if anatomy.width(site) != width:
-            raise IntervError(
-                f"{site} has width {anatomy.width(site)} in this model, but the intervention has {width} there. "
-                "Use the model that it was made for."
-            )
+from interv.hooks.tokens import Tokens, per_row
 
 
 class _Editor(Listener):
@@ -144,6 +95,43 @@ class _Editor(Listener):
         return value.take_along_dim(places[:, self.tokens.past :, None].clamp(min=0), dim=1)
 
 
+class _Router(_Editor):
+    """Keeps the keys' low-rank projections from pass to pass. Only the prompt's are used, and beams share those."""
+
+    edit: RoutingEdit
+
+    def visitors(self) -> list[tuple[Site, Visit]]:
+        readers = (("q", self._read_queries), ("k", self._read_keys))
+        read = [(Site(kind, site.layer), partial(reader, site)) for site in self.edit.sites for kind, reader in readers]
+        return [*read, *super().visitors()]
+
+    def begin(self, current: Pass, tokens: Tokens, selected: Tensor, *, continues: bool) -> None:
+        super().begin(current, tokens, selected, continues=continues)
+        if current.past and not continues:
+            raise IntervError(
+                "A routing edit needs the keys of the whole prompt, and some are already in the cache. "
+                "Run the whole prompt inside the context."
+            )
+        if not current.past:
+            self.keys: dict[Site, Tensor] = {}
+        self.queries: dict[Site, Tensor] = {}
+
+    def _read_queries(self, site: Site, activation: Tensor) -> None:
+        self.queries[site] = activation
+
+    def _read_keys(self, site: Site, activation: Tensor) -> None:
+        new = self.edit.project_keys(site, activation)
+        self.keys[site] = torch.cat([self.keys.get(site, new)[:, : self.tokens.past], new], dim=1)
+
+    def _write_logits(self, site: Site, logits: Tensor, rows: Rows) -> Tensor | None:
+        if self.nowhere:
+            return None
+        own = self.tokens.select("prompt") & (self.tokens.real.cumsum(dim=1) > self.edit.skip)
+        queries = self.queries[site].take_along_dim(rows.tokens[:, :, None], dim=1)
+        bias = self.edit.bias(site, self._value(site), queries, self.keys[site], own)
+        return torch.where(self.here.to(logits.device).gather(1, rows.tokens)[:, :, None, None], logits + bias, logits)
+
+
 @contextmanager
 def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLengths = None) -> Iterator[None]:
     """Apply the interventions to the model's forward passes and `generate` calls inside the block.
@@ -158,5 +146,6 @@ def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLeng
     with ExitStack() as stack:
         for edit in interventions:
             for part in parts(edit):  # a pass over prompts alone leaves a follow-up nothing to do
-                stack.enter_context(listen(anatomy, _Editor(part, prompt_lengths, may_idle=part is not edit)))
+                editor = (_Router if routes(part) else _Editor)(part, prompt_lengths, may_idle=part is not edit)
+                stack.enter_context(listen(anatomy, editor))
         yield

@@ -51,6 +51,13 @@ def attention_logits(
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
+def weighted_values(
+    weights: Logits, value: Float[Tensor, "batch key_head key dim"]
+) -> Float[Tensor, "batch row head dim"]:
+    grouped = weights.unflatten(2, (value.shape[1], -1))
+    return einsum(grouped, value, "b row h g key, b h key dim -> b row h g dim").flatten(2, 3)
+
+
 class Call:
     """One call of a layer's attention, after its kernel has run."""
 
@@ -77,9 +84,7 @@ class Call:
             return
         weights = (logits + bias).masked_fill(~visible, torch.finfo(logits.dtype).min).softmax(dim=-1)
         weights = nn.functional.dropout(weights.to(self.value.dtype), self.options.get("dropout", 0.0))
-        grouped = weights.unflatten(2, (self.value.shape[1], -1))
-        output = einsum(grouped, self.value[:, :, :held], "b row h g key, b h key dim -> b row h g dim").flatten(2, 3)
-        self.output = _with_rows(self.output, output, tokens, written)
+        self.output = _with_rows(self.output, weighted_values(weights, self.value[:, :, :held]), tokens, written)
         if self.weights is not None:  # eager attention reports them
             weights = nn.functional.pad(weights, (0, self.weights.shape[-1] - held))
             self.weights = _with_rows(self.weights.transpose(1, 2), weights, tokens, written).transpose(1, 2)

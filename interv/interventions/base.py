@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
+from interv.hooks.edit import parts
 from interv.hooks.identity import ModelIdentity
-from interv.hooks.intervene import parts
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, checked_selector
 from interv.interventions import storage

@@ -11,10 +11,11 @@ from interv.hooks.sites import Site
 from interv.interventions import storage
 from interv.interventions.base import Intervention
 from interv.interventions.conditional import Conditional
+from interv.interventions.routing import Routing
 from interv.interventions.static import Static
 from interv.tasks.format import PromptFormat
 
-KINDS: dict[str, type[Intervention]] = {kind.kind: kind for kind in (Static, Conditional)}
+KINDS: dict[str, type[Intervention]] = {kind.kind: kind for kind in (Static, Conditional, Routing)}
 _FOLLOW_UP = "follow_up."  # in front of its tensors' names
 
 

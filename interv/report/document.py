@@ -28,6 +28,7 @@ def as_json(diagnosis: Diagnosis) -> str:
         "support": {site.name: recovery for site, recovery in diagnosis.support.items()},
         "kappa": diagnosis.kappa,
         "strongest": diagnosis.strongest,
+        "strongest_additive": diagnosis.strongest_additive,
         "fit_add": diagnosis.fit_add,
         "g_add": diagnosis.g_add,
         "length_mismatch": diagnosis.length_mismatch,

@@ -15,6 +15,7 @@ FAMILIES = {
     "local_conditional": "a vector predicted from each query",
     "multi_static": "fixed vectors at several sites",
     "multi_conditional": "vectors predicted from each query, at several sites,",
+    "routing": "a change to where attention goes",
 }
 CONTROLS = {
     "oracle": "local_conditional with each query's true coefficients",

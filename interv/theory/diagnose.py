@@ -12,8 +12,8 @@ from interv.engine.engine import Engine
 from interv.engine.trace import trace_contexts
 from interv.errors import IntervError
 from interv.hooks.anatomy import sites as all_sites
+from interv.hooks.edit import parts, routes
 from interv.hooks.identity import ModelIdentity
-from interv.hooks.intervene import parts
 from interv.hooks.sites import Site
 from interv.interventions.base import Intervention
 from interv.interventions.conditional import Conditional
@@ -30,11 +30,13 @@ from interv.theory.fitting import Fitter, Recipe
 from interv.theory.follow_up import best_follow_up, fit_follow_ups
 from interv.theory.profile import rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Outcome, Recommendation
-from interv.theory.search import FAMILIES, Search, Trial, screening_size
+from interv.theory.routing import Projections
+from interv.theory.search import ADDITIVE, ROUTING, Search, Trial, screening_size
 from interv.theory.selection import select
 from interv.theory.settings import PROTOCOLS
 
 _NOISE_QUERIES = 8
+_KEY_NUMBERS = 2**27  # held at once
 
 
 class _Run:
@@ -42,7 +44,7 @@ class _Run:
         self.episode, self.stages, self.splits, self.settings = episode, stages, episode.splits, episode.settings
         self.engine = Engine(model, episode.prompter, tick=lambda done: stages.advance(done))
         self.engine.require_head()
-        self.sites = all_sites(model)
+        self.sites, self.layers = all_sites(model), all_sites(model, "attn_logits")
         self.metric, self.protocol = METRICS[str(self.settings.scoring)], PROTOCOLS[self.settings.protocol]
         self.write = episode.prompter.prompts
         self.validation = self.write([], self.splits.validation)
@@ -51,7 +53,10 @@ class _Run:
         splits, engine = self.splits, self.engine
         fitting = self.write([], [*splits.estimation, *splits.predictor])
         queries = [*splits.estimation, *splits.predictor, *splits.validation]
-        self.traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, self.sites)
+        traced = [Site("resid_pre", 0), *self.sites, *self.layers]
+        self.traces = trace_contexts(
+            engine, splits.demos, self.episode.counterfactuals, queries, traced, all_keys=False
+        )
         contexts = self.traces.explicit, self.traces.counterfactual, self.traces.zero_shot
         if not all(states.isfinite().all() for context in contexts for states in context.values()):
             raise IntervError(
@@ -60,13 +65,14 @@ class _Run:
         size = screening_size(len(self.validation))
         rounds = [part for part in (self.validation[:size], self.validation[size:]) if part]
         for prompts in (fitting, *rounds):
-            engine.retain(prompts, self.sites)
+            engine.retain(prompts, traced)
         self.fitter = Fitter(
             self.traces,
             estimation=len(splits.estimation),
             predictor=len(splits.predictor),
             seed=self.settings.seed,
             edited_states=lambda edit, sites: engine.states(fitting, sites, edit),
+            projections=self.projections(fitting),
             follow_up=self.follow_up(rounds[0]),
         )
         graders = [partial(engine.grade, part, metric=self.metric) for part in rounds]
@@ -74,6 +80,24 @@ class _Run:
         zero_shot = torch.cat([grade([None]).correct[0] for grade in graders])
         explicit = engine.grade(self.write(splits.demos, splits.validation), [None], self.metric).correct[0]
         self.baselines = zero_shot, explicit
+
+    def projections(self, prompts: list[Prompt]) -> dict[int, Projections]:
+        """Keys are reduced a few layers at a time, as all of a large model's would not fit in memory."""
+        width, engine = max(len(prompt.ids) for prompt in prompts), self.engine
+        queries = engine.states(prompts, [Site("q", site.layer) for site in self.layers])
+        own, estimation = self.traces.own_keys[: len(prompts), -width:], slice(len(self.splits.estimation))
+        at_once = max(1, _KEY_NUMBERS // (own.numel() * engine.anatomy.width(Site("k", 0))))
+        return {
+            layer: Projections.of(queries[Site("q", layer)], keys, own, estimation=estimation, seed=self.settings.seed)
+            for start in range(0, len(self.layers), at_once)
+            for layer, keys in engine.keys(prompts, range(len(self.layers))[start : start + at_once]).items()
+        }
+
+    def routing_rank(self, conditional: Recipe) -> int:
+        """The most that stores no more numbers than the conditional edit's mean and basis, and at least 1."""
+        anatomy, rank = self.engine.anatomy, self.fitter.subspace(conditional.sites[0], conditional.contrast).rank
+        each = sum(anatomy.width(Site(kind, 0)) for kind in ("q", "k", "attn_logits"))
+        return max(1, min(rank, (rank + 1) * anatomy.hidden_size // each))
 
     def follow_up(self, screening: list[Prompt]) -> Static | None:
         if not self.protocol.follow_up or self.settings.scoring == "options":
@@ -84,13 +108,15 @@ class _Run:
 
     def choose(self) -> dict[str, Trial]:
         best: dict[str, Trial] = {}
-        for name in FAMILIES:
+        for name in ADDITIVE:
             place, selection = name.split("_")
             with self.stages.stage(_searching(name)):
                 if place == "local":
                     best[name] = self.search.local(conditional=selection == "conditional")
                 else:
                     best[name] = self.search.multi(best[f"local_{selection}"])
+        with self.stages.stage(_searching(ROUTING)):
+            best[ROUTING] = self.search.routing(self.layers, self.routing_rank(best["local_conditional"].recipe))
         return best
 
     def recovery(self, trial: Trial) -> float | None:
@@ -133,10 +159,17 @@ class _Run:
     def seconds_per_query(self, edit: Intervention) -> float:
         states = {site: states[:1].to(self.engine.anatomy.device) for site, states in self.traces.zero_shot.items()}
 
+        own, anatomy = self.traces.own_keys[:1], self.engine.anatomy
+        query = torch.zeros(1, 1, anatomy.width(Site("q", 0)), device=anatomy.device)
+        keys = torch.zeros(*own.shape, anatomy.width(Site("k", 0)), device=anatomy.device)
+
         def apply() -> None:
             for part in parts(edit):
                 for site, value in part.values(states[part.reads] if part.reads else None).items():
-                    part.combine(states[site], value).cpu()
+                    if routes(part):
+                        part.bias(site, value, query, part.project_keys(site, keys), own).cpu()
+                    else:
+                        part.combine(states[site], value).cpu()
 
         return min(timeit.repeat(apply, number=10, repeat=10)) / 10
 
@@ -161,11 +194,12 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
     with stages.stage("Computing diagnostics"):
         sample = run.write(splits.demos, splits.estimation[:_NOISE_QUERIES])
         noise = rounding_noise(engine, sample, run.sites, seed=settings.seed)
-        diagnostics = site_profile(run.fitter, run.protocol.predictors[0], run.screened_recovery, noise)
+        diagnostics = site_profile(run.fitter, run.sites, run.protocol.predictors[0], run.screened_recovery, noise)
         support = run.support()
         # Fit is measured at the last prompt token, which a follow-up does not reach.
-        (alone,) = run.search.run([replace(best[by_merit[0]].recipe, follow_up=False)])
-        fit_add, recovery_add = run.additive_fit(edits[by_merit[0]]), run.recovery(alone)
+        additive = next(name for name in by_merit if name != ROUTING)
+        (alone,) = run.search.run([replace(best[additive].recipe, follow_up=False)])
+        fit_add, recovery_add = run.additive_fit(edits[additive]), run.recovery(alone)
 
     with stages.stage(f"Answering {len(splits.test)} test queries"):
         checks = run.controls(best["local_conditional"].recipe)
@@ -191,7 +225,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             **vars(outcome(name)),
             recipe=best[name].recipe,
             rank=getattr(edit, "rank", 0),
-            norm=run.fitter.norm(edit),
+            norm=None if name == ROUTING else run.fitter.norm(edit),
             validation_accuracy=statistics.accuracy(best[name].correct, validation_clusters),
             validation_recovery=recoveries[name],
             cost=Cost(edit.nbytes, run.seconds_per_query(edit), stages.seconds[_searching(name)]),
@@ -225,6 +259,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         support=support,
         kappa=dispersion(torch.tensor(list(support.values()))),
         strongest=by_merit[0],
+        strongest_additive=additive,
         fit_add=fit_add,
         g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
         length_mismatch=run.traces.length_mismatch,

@@ -1,6 +1,6 @@
-"""From traces to additive edits."""
+"""From traces to edits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,10 +10,13 @@ from torch import Tensor
 from interv.engine.trace import Traces
 from interv.hooks.sites import Site
 from interv.interventions.base import Intervention
-from interv.interventions.conditional import Conditional, Layer
+from interv.interventions.conditional import Conditional
+from interv.interventions.predicted import Layer
+from interv.interventions.routing import Routing
 from interv.interventions.static import Static
 from interv.theory.diagnostics import Subspace
 from interv.theory.predictors import Ridge, fit_mlp
+from interv.theory.routing import Projections, fit_factors, own_coefficients
 
 States = dict[Site, Tensor]
 
@@ -34,13 +37,15 @@ class Recipe:
 
 def read_site(first: Site) -> Site:
     """The fullest zero-shot state that is computed before an edit at `first` takes effect."""
+    if first.has_keys and first.layer == 0:
+        return Site("resid_pre", 0)
     return first if first.kind == "resid" or first.layer == 0 else Site("resid", first.layer - 1)
 
 
 class Fitter:
     """Fits on the traces' first `estimation` queries (means and bases) and the `predictor` queries after them.
 
-    `edited_states` runs those queries zero-shot under an edit.
+    `edited_states` runs those queries zero-shot under an edit, and `projections` gives a layer's queries and keys.
     """
 
     def __init__(
@@ -51,12 +56,14 @@ class Fitter:
         predictor: int,
         seed: int,
         edited_states: Callable[[Intervention, list[Site]], States],
+        projections: Mapping[int, Projections] | None = None,
         follow_up: Static | None = None,
     ) -> None:
         self.traces, self.seed, self.edited_states, self.follow_up = traces, seed, edited_states, follow_up
         self.estimation, self.predictor = slice(estimation), slice(estimation, estimation + predictor)
         self.subspace = cache(lambda site, contrast: Subspace.fit(traces.change(site, contrast)[self.estimation]))
         self._ridge = cache(lambda site: Ridge(traces.zero_shot[site][self.predictor]))
+        self.projections = projections or {}
         self._unscaled = cache(self._fit)
 
     def build(self, recipe: Recipe) -> Intervention:
@@ -70,6 +77,9 @@ class Fitter:
         edit, scale = self._unscaled(replace(recipe, scale=1, at="last", follow_up=False)), recipe.scale
         if isinstance(edit, Static):
             return Static({site: scale * vector for site, vector in edit.vectors.items()}, at=recipe.at)
+        if isinstance(edit, Routing):
+            factors = {site: own._replace(heads=scale * own.heads) for site, own in edit.factors.items()}
+            return Routing(factors, edit.predictor, reads=edit.reads, at=recipe.at, skip=edit.skip)
         assert isinstance(edit, Conditional)
         means, bases = ({site: scale * value for site, value in part.items()} for part in (edit.means, edit.bases))
         return Conditional(means, bases, edit.predictor, reads=edit.reads, at=recipe.at)
@@ -85,6 +95,8 @@ class Fitter:
         return replace(recipe, scale=norm / own if own else 0)
 
     def _fit(self, recipe: Recipe) -> Intervention:
+        if recipe.sites[0].has_keys:
+            return self._routing(recipe)
         ranks = self._ranks(recipe)
         changes: States = {}
         for site in recipe.sites:
@@ -93,6 +105,19 @@ class Fitter:
             else:
                 changes[site] = self._unexplained(site, recipe, self._edit(changes, ranks, recipe) if changes else None)
         return self._edit(changes, ranks, recipe)
+
+    def _routing(self, recipe: Recipe) -> Routing:
+        assert recipe.rank is not None and recipe.predictor is not None
+        factors, targets = {}, []
+        for site, share in zip(recipe.sites, torch.arange(recipe.rank).tensor_split(len(recipe.sites)), strict=True):
+            layer = self.projections[site.layer]
+            change = self.traces.change(site, recipe.contrast)[..., -layer.keys.shape[1] :]
+            fitted = fit_factors(layer, change, self.estimation, len(share), seed=self.seed)
+            factors[site] = layer.in_full(fitted)
+            targets.append(own_coefficients(layer, fitted, change, self.predictor))
+        reads, skip = read_site(recipe.sites[0]), int((self.traces.keys["zero_shot"][0] == "start").sum())
+        predictor = self.fit_predictor(reads, torch.cat(targets, dim=1), recipe.predictor)
+        return Routing(factors, predictor, reads=reads, skip=skip)
 
     def _ranks(self, recipe: Recipe) -> dict[Site, int]:
         """Share the total rank out to the directions of greatest variance, whichever site they are at."""

@@ -1,16 +1,18 @@
 """Fitting a map from a zero-shot state to coefficients. Each fit returns the layers that `Conditional` stores."""
 
+from collections.abc import Callable
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interv.interventions.conditional import Layer, run_layers
+from interv.interventions.predicted import Layer, run_layers
 
 States = Float[Tensor, "query width"]
 Targets = Float[Tensor, "query rank"]
 
 HIDDEN = 128
-_STEPS, _PATIENCE, _HELD_OUT = 1000, 50, 0.2
+_HELD_OUT = 0.2
 
 
 def _standardised(states: States) -> tuple[States, Tensor, Tensor]:
@@ -49,7 +51,6 @@ class Ridge:
 
 
 @torch.inference_mode(False)
-@torch.enable_grad()
 def fit_mlp(states: States, targets: Targets, *, seed: int) -> list[Layer]:
     """Two layers with a GELU, trained by AdamW and stopped early on a fifth of the queries."""
     random = torch.Generator().manual_seed(seed)
@@ -57,24 +58,44 @@ def fit_mlp(states: States, targets: Targets, *, seed: int) -> list[Layer]:
     centre = targets.mean(dim=0)
     size = (targets - centre).square().mean().sqrt().nan_to_num().clamp(min=1e-12)  # one factor, so the loss is the MSE
     inputs, wanted = inputs.float(), (targets - centre) / size
-    order = torch.randperm(len(inputs), generator=random)
-    held, train = order.tensor_split([max(1, round(_HELD_OUT * len(inputs)))])
 
     def layer(outputs: int, width: int) -> Layer:
         weight = (2 * torch.rand(outputs, width, generator=random) - 1) / width**0.5
-        return weight.requires_grad_(), torch.zeros(outputs, requires_grad=True)
+        return weight, torch.zeros(outputs)
+
+    def errors() -> Tensor:
+        return (run_layers(layers, inputs) - wanted).square().sum(dim=1)
 
     layers = [layer(HIDDEN, inputs.shape[1]), layer(targets.shape[1], HIDDEN)]
-    optimiser = torch.optim.AdamW([part for each in layers for part in each], lr=1e-3, weight_decay=1e-4)
+    parameters = [part for each in layers for part in each]
+    weight, bias, top, top_bias = train(parameters, errors, len(inputs), random, rate=1e-3, steps=1000, patience=50)
+    return [_on_raw_states((weight, bias), mean, gain), (top * size, top_bias * size + centre)]
+
+
+@torch.enable_grad()
+def train(
+    parameters: list[Tensor],
+    errors: Callable[[], Float[Tensor, " query"]],
+    queries: int,
+    random: torch.Generator,
+    *,
+    rate: float,
+    steps: int,
+    patience: int,
+) -> list[Tensor]:
+    """AdamW on most of the queries. Returns the parameters as they were when the other fifth had its least error."""
+    held, seen = torch.randperm(queries, generator=random).tensor_split([max(1, round(_HELD_OUT * queries))])
+    optimiser = torch.optim.AdamW(
+        [each.requires_grad_() for each in parameters], lr=rate, weight_decay=1e-4, fused=True
+    )
     best_loss, best_step = torch.inf, 0
-    for step in range(_STEPS):
-        errors = (run_layers(layers, inputs) - wanted).square().sum(dim=1)
-        if (loss := float(errors[held].detach().mean())) < best_loss:
-            best_loss, best_step = loss, step
-            first, second = ((weight.detach().clone(), bias.detach().clone()) for weight, bias in layers)
-        if step - best_step >= _PATIENCE:
+    for step in range(steps):
+        current = errors()
+        if (loss := float(current[held].detach().mean())) < best_loss:
+            best_loss, best_step, best = loss, step, [each.detach().clone() for each in parameters]
+        if step - best_step >= patience:
             break
         optimiser.zero_grad()
-        errors[train].mean().backward()
+        current[seen].mean().backward()
         optimiser.step()
-    return [_on_raw_states(first, mean, gain), (second[0] * size, second[1] * size + centre)]
+    return best

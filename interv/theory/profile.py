@@ -7,7 +7,8 @@ import torch
 from interv.engine.engine import Engine
 from interv.engine.trace import CONTRASTS
 from interv.hooks.sites import Site
-from interv.interventions.conditional import Conditional, run_layers
+from interv.interventions.conditional import Conditional
+from interv.interventions.predicted import run_layers
 from interv.interventions.static import Static
 from interv.tasks.prompts import Prompt
 from interv.theory.diagnostics import effective_rank, r_squared, sharedness
@@ -34,13 +35,17 @@ def _rms(change: torch.Tensor) -> float:
 
 
 def site_profile(
-    fitter: Fitter, predictor: str, recovery: Callable[[Recipe], float | None], noise: dict[Site, float]
+    fitter: Fitter,
+    sites: list[Site],
+    predictor: str,
+    recovery: Callable[[Recipe], float | None],
+    noise: dict[Site, float],
 ) -> list[SiteDiagnostics]:
     """Held-out figures use the queries that follow the fitter's own in its traces."""
     traces, held_out = fitter.traces, slice(fitter.predictor.stop, None)
     rows = []
     for contrast in CONTRASTS:
-        for site in traces.explicit:
+        for site in sites:
             change, space = traces.change(site, contrast), fitter.subspace(site, contrast)
             edit = fitter.build(Recipe((site,), contrast, predictor))
             assert isinstance(edit, Conditional)

@@ -35,7 +35,7 @@ class Family(Outcome):
 
     recipe: Recipe
     rank: int
-    norm: float
+    norm: float | None  # None for routing, which injects no vector
     validation_accuracy: Accuracy
     validation_recovery: float | None
     cost: Cost
@@ -89,7 +89,8 @@ class Diagnosis:
     screening_queries: int  # the first so many of the validation split
     support: dict[Site, float]  # the validation recoveries behind kappa
     kappa: float | None
-    strongest: str  # the family that is most accurate on validation, whose edit the next two describe
+    strongest: str  # the family that is most accurate on validation
+    strongest_additive: str  # the same without routing, which the next two describe
     fit_add: float | None
     g_add: float | None
     length_mismatch: list[int]

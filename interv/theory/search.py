@@ -19,7 +19,9 @@ from interv.interventions.base import Intervention
 from interv.theory.fitting import Fitter, Recipe
 from interv.theory.settings import Protocol
 
-FAMILIES = ("local_static", "local_conditional", "multi_static", "multi_conditional")
+ADDITIVE = ("local_static", "local_conditional", "multi_static", "multi_conditional")
+ROUTING = "routing"
+FAMILIES = (*ADDITIVE, ROUTING)
 SITE_COUNTS = (2, 3, 5)
 _SHORTLIST = 3
 _FINALISTS = 6
@@ -84,6 +86,23 @@ class Search:
     def local(self, *, conditional: bool) -> Trial:
         predictor = self.protocol.predictors[0] if conditional else None
         sites = self.race(Recipe((s,), contrast, predictor) for contrast in self.protocol.contrasts for s in self.sites)
+        return self._refined(sites)
+
+    def routing(self, layers: Sequence[Site], rank: int) -> Trial:
+        """The best bias of this total rank, at one layer or at a few of the strongest."""
+        recipes = []
+        for contrast in self.protocol.contrasts:
+            alone = [Recipe((site,), contrast, self.protocol.predictors[0], rank=rank) for site in layers]
+            spreads = self._spreads(alone, [count for count in SITE_COUNTS if count <= rank])
+            recipes += [*alone, *(replace(alone[0], sites=sites) for sites in spreads)]
+        return self._refined(self.race(recipes))
+
+    def _spreads(self, alone: Iterable[Recipe], counts: Sequence[int]) -> list[tuple[Site, ...]]:
+        """For each count, so many of the sites that do best alone."""
+        strongest = [trial.recipe.sites[0] for trial in ranked(self.run(alone, screening=True))]
+        return [tuple(sorted(strongest[:count], key=lambda site: site.order)) for count in counts]
+
+    def _refined(self, sites: list[Trial]) -> Trial:
         shortlist = *sites[:_SHORTLIST], *_likeliest(sites)[:_SHORTLIST]
         scales = self.protocol.scales
         scaled = self.race(replace(t.recipe, scale=s, follow_up=self.follow_up) for t in shortlist for s in scales)
@@ -105,9 +124,7 @@ class Search:
         recipes = []
         for contrast in self.protocol.contrasts:
             alone = (Recipe((site,), contrast, predictor) for site in self.sites if site.kind != "resid")
-            strongest = [trial.recipe.sites[0] for trial in ranked(self.run(alone, screening=True))]
-            for count in SITE_COUNTS:
-                sites = tuple(sorted(strongest[:count], key=lambda site: site.order))
+            for sites in self._spreads(alone, SITE_COUNTS):
                 spread = Recipe(sites, contrast, predictor, rank=rank, follow_up=self.follow_up)
                 recipes += [replace(spread, fit=fit) for fit in self.protocol.multi_site_fits]
         leaders = self.race(self.fitter.matched(recipe, norm) for recipe in recipes)[:2]
@@ -116,5 +133,7 @@ class Search:
 
     def _variants(self, trial: Trial) -> list[Recipe]:
         predictors = self.protocol.predictors if trial.recipe.predictor else (None,)
-        timings = [(at, False) for at in self.protocol.timings] + [("last", True)] * self.follow_up
+        # A routing edit's factors are fitted to the last prompt token's query, and mean nothing for other tokens'.
+        alone = ("last",) if trial.recipe.sites[0].has_keys else self.protocol.timings
+        timings = [(at, False) for at in alone] + [("last", True)] * self.follow_up
         return [replace(trial.recipe, at=at, follow_up=then, predictor=p) for at, then in timings for p in predictors]

@@ -44,6 +44,15 @@ def conditional(model, *sites, reads, seed=0, **how):
     return iv.Conditional(means, bases, layers, reads=reads, **how)
 
 
+def routing(model, *layers, reads, seed=0, **how):
+    noise, width = _noise(seed), Anatomy(model).width
+    kinds = ("q", "k", "attn_logits")
+    factors = {iv.Site("attn_logits", i): [0.4 * noise(2, width(iv.Site(kind, i))) for kind in kinds] for i in layers}
+    return iv.Routing(
+        factors, [(0.1 * noise(2 * len(layers), width(reads)), noise(2 * len(layers)))], reads=reads, **how
+    )
+
+
 def followed(edit, follow_up):
     edit.follow_up = follow_up
     return edit
@@ -65,6 +74,9 @@ def edits(model):
         static(model, site("resid", 0), at=[0, -2]),
         static(model, site("heads", 1), site("heads", 1, 0), operation="replace"),
         static(model, site("heads", 1, 0), site("heads", 1), operation="replace"),
+        routing(model, 1, reads=site("resid", 0), skip=2),
+        routing(model, 2, reads=site("mlp", 1), at="answer"),
+        followed(routing(model, 0, 2, reads=site("resid_pre", 0)), static(model, site("k", 2), at="generated")),
         followed(static(model, site("resid", 2)), static(model, site("mlp", 0), at="generated")),
         followed(
             static(model, site("resid", 1), at="answer"),

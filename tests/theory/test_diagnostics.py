@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from interv.interventions.conditional import run_layers
+from interv.interventions.predicted import run_layers
 from interv.theory.diagnostics import Subspace, dispersion, effective_rank, r_squared, sharedness
 from interv.theory.predictors import Ridge, fit_mlp
 
