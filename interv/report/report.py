@@ -13,6 +13,7 @@ from interv.report import folder
 from interv.report.document import as_json
 from interv.report.verdict import verdict
 from interv.tasks.example import Example
+from interv.tasks.splits import Splits
 from interv.tasks.task import Task, as_examples
 from interv.theory.diagnose import run_episode
 from interv.theory.episode import Episode, plan_episode
@@ -53,7 +54,7 @@ def run(model: nn.Module, episode: Episode, *, progress: bool) -> Report:
 def diagnose(
     model: nn.Module,
     processor: Any,
-    task: Iterable[Example],
+    task: Iterable[Example] | Splits,
     *,
     shots: int = Settings.shots,
     seed: int = Settings.seed,
@@ -72,6 +73,7 @@ def diagnose(
     """Find the cheapest edit that replaces `shots` demonstrations of the task, or abstain.
 
     Args:
+        task: examples to draw from, or ready splits, which are used whole whatever `shots` and `queries` are.
         queries: the most in each of the four splits.
         target: the share of the demonstrations' gain that an edit must recover on validation, or "best" for the
             most accurate edit whatever its cost.
@@ -96,7 +98,7 @@ def diagnose(
         image_size=image_size,
         tiling=tiling,
     )
-    examples = task if isinstance(task, Task) else Task(task)
+    examples = task if isinstance(task, Task | Splits) else Task(task)
     shown = None if demos is None else as_examples(demos, "demos")
     if out is not None:
         folder.require_writable(out)

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from interv.errors import IntervError
 from interv.tasks.example import Example
 from interv.tasks.images import content_key
+from interv.tasks.task import Task
 
 NAMES = ("estimation", "predictor", "validation", "test")
 SMALLEST = 5  # independent queries in a split
@@ -55,16 +56,7 @@ def split(
     shots = shots if demos is None else len(demos)
     if shots < 2 or queries < SMALLEST:
         raise IntervError(f"Use at least 2 shots and {SMALLEST} queries a split; got {shots} and {queries}.")
-    for example in (*examples, *(demos or ())):
-        if not example.output.strip():
-            raise IntervError(f"{example.where} has an empty output. Fill it in or remove the example.")
-        if example.options and example.output not in example.options:
-            raise IntervError(f"{example.where}: the output {example.output!r} is not among its options. Add it.")
-    if len(examples) > 1 and len({example.output for example in examples}) == 1:
-        raise IntervError(
-            f"The task has a single distinct output, {examples[0].output!r}, so there is no mapping to learn. "
-            "Add examples with another output, or check which column is the output."
-        )
+    _check_outputs(examples, demos or ())
     rng = random.Random(seed)
     by_key = defaultdict(list)
     for example in examples:
@@ -94,6 +86,43 @@ def split(
             "Add examples or use fewer shots."
         )
     return Splits(chosen, *parts)
+
+
+def checked_splits(splits: Splits) -> Splits:
+    """A plain copy of splits that were made elsewhere. Raises unless they keep the promises of `split`."""
+    parts = {name: list(Task(getattr(splits, name))) for name in ("demos", *NAMES)}
+    if len(parts["demos"]) < 2:
+        raise IntervError(f"Use at least 2 demonstrations; these splits have {len(parts['demos'])}.")
+    homes: dict[Hashable, str] = {}
+    for name, part in parts.items():
+        before = len(homes)
+        for example in part:
+            if (home := homes.setdefault(group_key(example), name)) != name:
+                shared = "input" if example.image is None else "image"
+                raise IntervError(
+                    f"The splits overlap: {example.where} is in {name}, and its {shared} is in {home} too. "
+                    "Keep it in one of them, or let iv.split draw the splits."
+                )
+        if name != "demos" and (distinct := len(homes) - before) < SMALLEST:
+            raise IntervError(
+                f"The {name} split has {distinct} distinct inputs or images, and needs {SMALLEST}. Add examples to it."
+            )
+    checked = Splits(**parts)
+    _check_outputs(checked.queries, checked.demos)
+    return checked
+
+
+def _check_outputs(examples: Sequence[Example], demos: Sequence[Example]) -> None:
+    for example in (*examples, *demos):
+        if not example.output.strip():
+            raise IntervError(f"{example.where} has an empty output. Fill it in or remove the example.")
+        if example.options and example.output not in example.options:
+            raise IntervError(f"{example.where}: the output {example.output!r} is not among its options. Add it.")
+    if len(examples) > 1 and len({example.output for example in examples}) == 1:
+        raise IntervError(
+            f"The task has a single distinct output, {examples[0].output!r}, so there is no mapping to learn. "
+            "Add examples with another output, or check which column is the output."
+        )
 
 
 def _draw_demos(groups: list[list[Example]], shots: int, rng: random.Random) -> list[Example]:

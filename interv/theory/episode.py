@@ -10,7 +10,7 @@ from interv.hooks.layouts import find_layouts
 from interv.tasks.example import Example
 from interv.tasks.format import PromptFormat
 from interv.tasks.prompts import Prompter, default_template
-from interv.tasks.splits import Splits, split
+from interv.tasks.splits import NAMES, Splits, checked_splits, split
 from interv.tasks.task import Task
 from interv.theory.settings import Settings
 
@@ -29,11 +29,18 @@ class Episode:
 
 
 def plan_episode(
-    config: Any, processor: Any, task: Task, settings: Settings, demos: Sequence[Example] | None = None
+    config: Any, processor: Any, task: Task | Splits, settings: Settings, demos: Sequence[Example] | None = None
 ) -> Episode:
     if find_layouts(config)[0].final_norm is None:
         raise IntervError(f"A {config.model_type} model is an encoder and gives no answers. Use a causal model.")
-    splits = split(task, shots=settings.shots, queries=settings.queries, seed=settings.seed, demos=demos)
+    if isinstance(task, Splits):
+        if demos is not None:
+            raise IntervError("Ready splits bring their own demonstrations. Leave out demos=, or pass a task.")
+        splits = checked_splits(task)
+        task = Task([*splits.demos, *splits.queries], name=getattr(task, "name", "task"))
+        settings = replace(settings, queries=max(len(getattr(splits, name)) for name in NAMES))
+    else:
+        splits = split(task, shots=settings.shots, queries=settings.queries, seed=settings.seed, demos=demos)
     examples = [*splits.demos, *splits.queries]
     listed = any(example.options for example in examples)
     if listed and settings.scoring not in (None, "options"):
