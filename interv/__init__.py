@@ -12,6 +12,7 @@ _EXPORTS = {
     "hooks.anatomy": ["sites"],
     "hooks.record": ["Recording", "record"],
     "hooks.intervene": ["intervene"],
+    "tasks.controlled.episode": ["ControlledEpisode", "controlled"],
     "tasks.example": ["Example"],
     "tasks.format": ["PromptFormat"],
     "tasks.scenes": ["scenes"],
@@ -50,6 +51,8 @@ if TYPE_CHECKING:
     from interv.interventions.static import Static as Static
     from interv.report.report import Report as Report
     from interv.report.report import diagnose as diagnose
+    from interv.tasks.controlled.episode import ControlledEpisode as ControlledEpisode
+    from interv.tasks.controlled.episode import controlled as controlled
     from interv.tasks.example import Example as Example
     from interv.tasks.format import PromptFormat as PromptFormat
     from interv.tasks.scenes import scenes as scenes

@@ -29,12 +29,22 @@ def scenes(count: int = 450, *, alpha: float = 0.0, seed: int = 0, size: int = 2
 
 
 def _draw(colour: str, shape: str, size: int, rng: random.Random) -> Image.Image:
-    image = Image.new("RGB", (size, size), (rng.randint(235, 255),) * 3)
+    image = blank(size, rng)
     radius = rng.uniform(0.2, 0.36) * size
     x, y = (rng.uniform(radius, size - radius) for _ in range(2))
+    paint(image, colour, shape, (x, y, radius), rng)
+    return image
+
+
+def blank(size: int, rng: random.Random) -> Image.Image:
+    return Image.new("RGB", (size, size), (rng.randint(235, 255),) * 3)
+
+
+def paint(image: Image.Image, colour: str, shape: str, circle: tuple[float, float, float], rng: random.Random) -> None:
+    """Add a shape, in a shade of its colour, that just fits the `circle` (x, y, radius)."""
+    x, y, radius = circle
     fill = tuple(channel + rng.randint(-15, 15) for channel in COLOURS[colour])
     if sides := SHAPES[shape]:
-        ImageDraw.Draw(image).regular_polygon((x, y, radius), sides, fill=fill)
+        ImageDraw.Draw(image).regular_polygon(circle, sides, fill=fill)
     else:
         ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), fill=fill)
-    return image
