@@ -1,185 +1,30 @@
 """One episode from traces to a recommendation. The test queries are run last, after every choice is made."""
 
-import timeit
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 
 import torch
 from torch import nn
 
 from interv.engine.engine import Engine
-from interv.engine.trace import trace_contexts
-from interv.errors import IntervError
-from interv.hooks.anatomy import sites as all_sites
-from interv.hooks.edit import parts, routes
 from interv.hooks.identity import ModelIdentity
-from interv.hooks.sites import Site
-from interv.interventions.base import Intervention
-from interv.interventions.conditional import Conditional
-from interv.interventions.static import Static
 from interv.progress import Stages
-from interv.tasks.metrics import METRICS
-from interv.tasks.prompts import Prompt
 from interv.tasks.splits import group_key
 from interv.theory import statistics
-from interv.theory.controls import controls
-from interv.theory.diagnostics import dispersion, r_squared
+from interv.theory.cost import seconds_per_query
+from interv.theory.diagnostics import dispersion
 from interv.theory.episode import Episode
-from interv.theory.fitting import Fitter, Recipe
-from interv.theory.follow_up import best_follow_up, fit_follow_ups
 from interv.theory.profile import rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Outcome, Recommendation
-from interv.theory.routing import Projections
-from interv.theory.search import ADDITIVE, ROUTING, Search, Trial, screening_size
+from interv.theory.run import Run, searching
+from interv.theory.search import ROUTING, screening_size
 from interv.theory.selection import select
-from interv.theory.settings import PROTOCOLS
 
 _NOISE_QUERIES = 8
-_KEY_NUMBERS = 2**27  # held at once
-
-
-class _Run:
-    def __init__(self, model: nn.Module, episode: Episode, stages: Stages) -> None:
-        self.episode, self.stages, self.splits, self.settings = episode, stages, episode.splits, episode.settings
-        self.engine = Engine(model, episode.prompter, tick=lambda done: stages.advance(done))
-        self.engine.require_head()
-        self.sites, self.layers = all_sites(model), all_sites(model, "attn_logits")
-        self.metric, self.protocol = METRICS[str(self.settings.scoring)], PROTOCOLS[self.settings.protocol]
-        self.write = episode.prompter.prompts
-        self.validation = self.write([], self.splits.validation)
-
-    def trace(self) -> None:
-        splits, engine = self.splits, self.engine
-        fitting = self.write([], [*splits.estimation, *splits.predictor])
-        queries = [*splits.estimation, *splits.predictor, *splits.validation]
-        traced = [Site("resid_pre", 0), *self.sites, *self.layers]
-        self.traces = trace_contexts(
-            engine, splits.demos, self.episode.counterfactuals, queries, traced, all_keys=False
-        )
-        contexts = self.traces.explicit, self.traces.counterfactual, self.traces.zero_shot
-        if not all(states.isfinite().all() for context in contexts for states in context.values()):
-            raise IntervError(
-                f"The model's activations overflow in {engine.anatomy.model.dtype}. Load it in bfloat16 or float32."
-            )
-        size = screening_size(len(self.validation))
-        rounds = [part for part in (self.validation[:size], self.validation[size:]) if part]
-        for prompts in (fitting, *rounds):
-            engine.retain(prompts, traced)
-        self.fitter = Fitter(
-            self.traces,
-            estimation=len(splits.estimation),
-            predictor=len(splits.predictor),
-            seed=self.settings.seed,
-            edited_states=lambda edit, sites: engine.states(fitting, sites, edit),
-            projections=self.projections(fitting),
-            follow_up=self.follow_up(rounds[0]),
-        )
-        graders = [partial(engine.grade, part, metric=self.metric) for part in rounds]
-        self.search = Search(self.fitter, self.sites, self.protocol, graders)
-        zero_shot = torch.cat([grade([None]).correct[0] for grade in graders])
-        explicit = engine.grade(self.write(splits.demos, splits.validation), [None], self.metric).correct[0]
-        self.baselines = zero_shot, explicit
-
-    def projections(self, prompts: list[Prompt]) -> dict[int, Projections]:
-        """Keys are reduced a few layers at a time, as all of a large model's would not fit in memory."""
-        width, engine = max(len(prompt.ids) for prompt in prompts), self.engine
-        queries = engine.states(prompts, [Site("q", site.layer) for site in self.layers])
-        own, estimation = self.traces.own_keys[: len(prompts), -width:], slice(len(self.splits.estimation))
-        at_once = max(1, _KEY_NUMBERS // (own.numel() * engine.anatomy.width(Site("k", 0))))
-        return {
-            layer: Projections.of(queries[Site("q", layer)], keys, own, estimation=estimation, seed=self.settings.seed)
-            for start in range(0, len(self.layers), at_once)
-            for layer, keys in engine.keys(prompts, range(len(self.layers))[start : start + at_once]).items()
-        }
-
-    def routing_rank(self, conditional: Recipe) -> int:
-        """The most that stores no more numbers than the conditional edit's mean and basis, and at least 1."""
-        anatomy, rank = self.engine.anatomy, self.fitter.subspace(conditional.sites[0], conditional.contrast).rank
-        each = sum(anatomy.width(Site(kind, 0)) for kind in ("q", "k", "attn_logits"))
-        return max(1, min(rank, (rank + 1) * anatomy.hidden_size // each))
-
-    def follow_up(self, screening: list[Prompt]) -> Static | None:
-        if not self.protocol.follow_up or self.settings.scoring == "options":
-            return None
-        stream = [site for site in self.sites if site.kind == "resid"]
-        fitted = fit_follow_ups(self.engine, self.splits.demos, self.splits.estimation, stream, seed=self.settings.seed)
-        return best_follow_up(self.engine, screening, fitted)
-
-    def choose(self) -> dict[str, Trial]:
-        best: dict[str, Trial] = {}
-        for name in ADDITIVE:
-            place, selection = name.split("_")
-            with self.stages.stage(_searching(name)):
-                if place == "local":
-                    best[name] = self.search.local(conditional=selection == "conditional")
-                else:
-                    best[name] = self.search.multi(best[f"local_{selection}"])
-        with self.stages.stage(_searching(ROUTING)):
-            best[ROUTING] = self.search.routing(self.layers, self.routing_rank(best["local_conditional"].recipe))
-        return best
-
-    def recovery(self, trial: Trial) -> float | None:
-        return statistics.recovery(trial.correct, *self.baselines)
-
-    def screened_recovery(self, recipe: Recipe) -> float | None:
-        """On the screening queries; None if the recipe was not tried."""
-        if recipe not in self.search.marks[0]:
-            return None
-        correct = self.search.run([recipe], screening=True)[0].correct
-        return statistics.recovery(correct, *(marks[: len(correct)] for marks in self.baselines))
-
-    def support(self) -> dict[Site, float]:
-        """Each attention and MLP output's recovery alone. Empty if there is no gain to recover."""
-        if statistics.recovery(self.baselines[1], *self.baselines) is None:
-            return {}
-        return {probe.recipe.sites[0]: self.recovery(probe) or 0.0 for probe in self.search.probes()}
-
-    def additive_fit(self, edit: Intervention) -> float | None:
-        """How much of the way to the explicit state the edit takes the last block's output, on validation."""
-        last, held_out = self.sites[-1], slice(self.fitter.predictor.stop, None)
-        edited = self.engine.states(self.validation, [last], edit)[last]
-        return r_squared(self.traces.explicit[last][held_out], edited, self.traces.zero_shot[last][held_out])
-
-    def halves(self, recipe: Recipe) -> dict[str, Intervention]:
-        """An edit and its follow-up apart, to show which of them does the work."""
-        if (follow_up := self.fitter.build(recipe).follow_up) is None:
-            return {}
-        return {"edit_alone": self.fitter.build(replace(recipe, follow_up=False)), "follow_up_alone": follow_up}
-
-    def controls(self, recipe: Recipe) -> dict[str, Intervention]:
-        """For the test queries, whose own traces the oracle needs."""
-        edit, (site,), splits = self.fitter.build(recipe), recipe.sites, self.splits
-        assert isinstance(edit, Conditional)
-        swapped = self.episode.counterfactuals if recipe.contrast == "mapping" else []
-        traces = trace_contexts(self.engine, splits.demos, swapped, splits.test, list({site, edit.reads}))
-        space, change = self.fitter.subspace(site, recipe.contrast), traces.change(site, recipe.contrast)
-        return controls(edit, space, recipe.scale, change, traces.zero_shot[edit.reads], seed=self.settings.seed)
-
-    def seconds_per_query(self, edit: Intervention) -> float:
-        states = {site: states[:1].to(self.engine.anatomy.device) for site, states in self.traces.zero_shot.items()}
-
-        own, anatomy = self.traces.own_keys[:1], self.engine.anatomy
-        query = torch.zeros(1, 1, anatomy.width(Site("q", 0)), device=anatomy.device)
-        keys = torch.zeros(*own.shape, anatomy.width(Site("k", 0)), device=anatomy.device)
-
-        def apply() -> None:
-            for part in parts(edit):
-                for site, value in part.values(states[part.reads] if part.reads else None).items():
-                    if routes(part):
-                        part.bias(site, value, query, part.project_keys(site, keys), own).cpu()
-                    else:
-                        part.combine(states[site], value).cpu()
-
-        return min(timeit.repeat(apply, number=10, repeat=10)) / 10
-
-
-def _searching(family: str) -> str:
-    return f"Searching {family.replace('_', ' ')} edits"
 
 
 def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis:
-    run = _Run(model, episode, stages)
+    run = Run(model, episode, stages)
     splits, settings, engine = episode.splits, episode.settings, run.engine
     with stages.stage(f"Tracing {len(splits.queries) - len(splits.test)} queries"):
         run.trace()
@@ -220,6 +65,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             statistics.recovery_interval(correct[name], *baselines, clusters, seed=settings.seed),
         )
 
+    keys = run.traces.own_keys.shape[1]
     families = {
         name: Family(
             **vars(outcome(name)),
@@ -228,7 +74,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             norm=None if name == ROUTING else run.fitter.norm(edit),
             validation_accuracy=statistics.accuracy(best[name].correct, validation_clusters),
             validation_recovery=recoveries[name],
-            cost=Cost(edit.nbytes, run.seconds_per_query(edit), stages.seconds[_searching(name)]),
+            cost=Cost(edit.nbytes, seconds_per_query(edit, engine.anatomy, keys), stages.seconds[searching(name)]),
             intervention=edit,
         )
         for name, edit in edits.items()

@@ -62,6 +62,19 @@ class Projections:
         return Factors(factors.query @ self.query_basis, factors.key @ self.key_basis, factors.heads)
 
 
+def _first_guess(layer: Projections, wanted: Tensor, part: slice, rank: int, random: torch.Generator) -> Factors:
+    """The best bias that is the same for all queries. From small random factors, descent can stall at zero."""
+    # The first query direction is what they all share, and as the keys are white this mean is a regression on them.
+    shared = einsum(layer.queries[part, 0], layer.keys[part], wanted, "query, query key d, query key head -> d head")
+    keys, sizes, heads = torch.linalg.svd(shared / wanted[..., 0].numel(), full_matrices=False)
+
+    def factor(directions: Tensor) -> Tensor:
+        spare = torch.randn(rank, directions.shape[1], generator=random) / directions.shape[1] ** 0.5
+        return torch.cat([directions * sizes.sqrt()[:, None], 0.1 * spare])[:rank].clone()
+
+    return Factors(torch.eye(1, layer.queries.shape[1]).repeat(rank, 1), factor(keys.T), factor(heads))
+
+
 @torch.inference_mode(False)
 def fit_factors(layer: Projections, change: Change, part: slice, rank: int, *, seed: int) -> Factors:
     """Least squares by gradient descent, in the layer's own directions."""
@@ -69,15 +82,12 @@ def fit_factors(layer: Projections, change: Change, part: slice, rank: int, *, s
     size = change[part].square().mean().sqrt().clamp(min=1e-12).item()
     wanted = (change[part].float() / size).transpose(1, 2).contiguous()
     layer = Projections(*(tensor.clone() for tensor in vars(layer).values()))  # ordinary, even under inference mode
-    # The first direction is what all queries share, so the fit starts from a bias that does not depend on the query.
-    query = torch.eye(1, layer.queries.shape[1]).repeat(rank, 1)
-    key, heads = (0.1 * torch.randn(rank, width, generator=random) for width in (layer.keys.shape[2], change.shape[1]))
-    factors = Factors(query, key / key.shape[1] ** 0.5, heads)
+    factors = _first_guess(layer, wanted, part, rank, random)
 
     def errors() -> Tensor:
         return (layer.terms(factors, part) @ factors.heads - wanted).square().mean(dim=(1, 2))
 
-    query, key, heads = train(list(factors), errors, len(wanted), random, rate=0.03, steps=300, patience=15)
+    query, key, heads = train(list(factors), errors, len(wanted), random, rate=0.03, steps=300, patience=30)
     return Factors(query, key, heads * size)
 
 
