@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import interv as iv
-from tests import zoo
+from tests import planted, zoo
 from tests.engine.cases import edits, engine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -30,3 +30,10 @@ def test_fast_equals_plain(family, dtype, tolerance):
     # A random model has near ties, which rounding can tip.
     agreeing = sum(ours == theirs for ours, theirs in zip(fast_answers, plain_answers, strict=True))
     assert agreeing >= len(plain_answers) * (0.95 if dtype == torch.float32 else 0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_diagnosis_finds_the_planted_answer(dtype):
+    model, tokenizer = planted.build()
+    report = iv.diagnose(model.to("cuda", dtype), tokenizer, planted.task(), shots=4, queries=12, progress=False)
+    assert (report.recommendation.family, report.recommendation.recovery) == ("local_static", 1)

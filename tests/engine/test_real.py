@@ -11,7 +11,7 @@ SIZE = 128
 
 def compare(model, processor, task, **format):
     site = iv.Site("resid", 8)
-    sites = [site, iv.Site("heads", 3, 1), iv.sites(model)[-1]]
+    sites = [site, iv.Site("heads", 3, 1), iv.Site("attn_logits", 5), iv.sites(model)[-1]]
     fast, plain = (
         iv.trace(model, processor, task[:2], task[2:], sites=sites, counterfactuals=0, fast=flag, **format)
         for flag in (True, False)
@@ -19,6 +19,9 @@ def compare(model, processor, task, **format):
     for name in ("explicit", "zero_shot"):
         for site_traced, expected in getattr(plain, name).items():
             assert (getattr(fast, name)[site_traced] - expected).norm() < 1e-4 * expected.norm()
+    ids = iv.prepare(model, processor, task[2:], demos=task[:2], **format)["input_ids"][0]
+    labels = ids[torch.from_numpy(fast.keys["explicit"][0] == "label")]
+    assert processor.decode(labels) == f" {task[0].output} {task[1].output}"
     edit = iv.Static({site: fast.change(site).mean(dim=0)}, at="answer")
     scores = [iv.sweep(model, processor, task[2:], [None, edit], fast=f, **format).logprob for f in (True, False)]
     close(*scores, 1e-3)

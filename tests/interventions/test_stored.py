@@ -41,3 +41,20 @@ def test_conditional():
     first, second, third = 1.524035, 1.889415, 3.254795
     torch.testing.assert_close(values[HEAD][0], 1 + first * torch.arange(6))
     torch.testing.assert_close(values[RESID][0], torch.arange(40) / 8 + torch.tensor([second, third] + [0] * 38))
+
+
+def test_routing_with_a_follow_up():
+    edit, site = iv.load(STORED / "routing-v1.safetensors"), iv.Site("attn_logits", 1)
+    assert (type(edit), edit.sites, edit.reads.name, edit.at, edit.skip) == (
+        iv.Routing,
+        (site,),
+        "resid.0",
+        "answer",
+        2,
+    )
+    # The coefficient is 1.5 and the query's term 3. The keys' terms, 3 and -1, centre to 2 and -2.
+    coefficients, keys = edit.values(torch.tensor([[1.0, 0]]))[site], edit.project_keys(site, torch.eye(2)[None])
+    bias = edit.bias(site, coefficients, torch.ones(1, 1, 2), keys, torch.tensor([[True, True]]))
+    assert bias[0, 0].tolist() == [[9, -9], [-18, 18]]
+    assert (edit.follow_up.at, edit.follow_up.operation) == ("generated", "rescale")
+    assert {site.name: vector.tolist() for site, vector in edit.follow_up.vectors.items()} == {"mlp.2": [4, 5]}
