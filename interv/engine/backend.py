@@ -13,18 +13,13 @@ from interv.tasks.prompts import Prompt
 Edits = Sequence[Edit | None]  # None is the unedited model
 Answers = Sequence[Sequence[Sequence[int]]]  # by prompt, the token ids of each candidate answer
 Unfinished = Callable[[int, tuple[int, ...]], bool]  # whether a prompt's answer so far should be continued
+Sink = Callable[[slice, dict[Site, Tensor]], None]  # takes some prompts' states
 KeySink = Callable[[slice, int, Float[Tensor, "prompt key width"]], None]  # takes some prompts' keys at a layer
 Tick = Callable[[float], None]  # told the fraction that is done
 
 
 class Backend(Protocol):
-    def states(
-        self,
-        prompts: Sequence[Prompt],
-        edit: Edit | None,
-        sites: list[Site],
-        sink: Callable[[slice, Site, Tensor], None],
-    ) -> None:
+    def states(self, prompts: Sequence[Prompt], edit: Edit | None, sites: list[Site], sink: Sink) -> None:
         """Hand `sink` each site's [prompt, width] activations at the last token, once for each slice of prompts.
 
         Attention logits are left-padded with zeros, and are not read under an edit.

@@ -68,11 +68,13 @@ class Engine:
             raise IntervError('An edit with at="generated" never reaches the last prompt token. Use "answer".')
         added = False
 
-        def sink(part: slice, site: Site, states: Tensor) -> None:
+        def sink(part: slice, states: dict[Site, Tensor]) -> None:
             nonlocal added
+            # A batch is repeated if memory runs out, so everything is allocated before anything is added.
+            arrived = {site: found[..., -into[site].shape[-1] :].to(into[site]) for site, found in states.items()}
             added = True
-            width = min(states.shape[-1], into[site].shape[-1])
-            into[site][part, ..., -width:].add_(states[..., -width:].cpu(), alpha=weight)
+            for site, found in arrived.items():
+                into[site][part, ..., -found.shape[-1] :].add_(found, alpha=weight)
 
         def work(backend: Backend, _indices: list[int]) -> None:
             if added:

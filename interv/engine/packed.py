@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
-from interv.engine.backend import Answers, Edits, KeySink, Tick, Unfinished
+from interv.engine.backend import Answers, Edits, KeySink, Sink, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.engine.branches import Branches, Lanes, first_layer, recorders, routed_layers, starting_points
 from interv.engine.features import ImageFeatures
@@ -43,20 +43,13 @@ class Packed:
         routed = {site.layer for site in sites if site.has_keys}
         self._retained[tuple(prompts)] = _Retained(entries | {s for s in sites if not s.has_keys}, routed, {})
 
-    def states(
-        self,
-        prompts: Sequence[Prompt],
-        edit: Edit | None,
-        sites: list[Site],
-        sink: Callable[[slice, Site, Tensor], None],
-    ) -> None:
+    def states(self, prompts: Sequence[Prompt], edit: Edit | None, sites: list[Site], sink: Sink) -> None:
         def work(part: slice, branches: Branches) -> None:
             states = {site: branches.states[site] for site in sites}
             if edit:  # a lane overwrites the states from its first layer on
                 lanes = branches.last_tokens([0])
                 branches.run(lanes, [edit], visitors=recorders(sites, torch.from_numpy(lanes.lane), states))
-            for site in sites:
-                sink(part, site, states[site])
+            sink(part, states)
 
         depth = 1 + max(site.layer for site in (*sites, *(edit.sites if edit else ())))
         self._batches(prompts, [edit] if edit else [], work, depth=depth, record=sites)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from interv.engine.backend import Answers, Edits, KeySink, Tick, Unfinished
+from interv.engine.backend import Answers, Edits, KeySink, Sink, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.engine.per_query import Batched
 from interv.hooks.anatomy import Anatomy
@@ -39,19 +39,15 @@ class Plain:
     def __init__(self, anatomy: Anatomy, prompter: Prompter, budget: Budget, tick: Tick) -> None:
         self.anatomy, self.prompter, self.budget, self.tick = anatomy, prompter, budget, tick
 
-    def states(
-        self,
-        prompts: Sequence[Prompt],
-        edit: Edit | None,
-        sites: list[Site],
-        sink: Callable[[slice, Site, Tensor], None],
-    ) -> None:
+    def states(self, prompts: Sequence[Prompt], edit: Edit | None, sites: list[Site], sink: Sink) -> None:
         def work(part: slice, inputs: dict[str, Tensor]) -> None:
             with self._edited(edit, part), record(self.anatomy.model, sites) as states:
                 self.anatomy.base(**_positioned(inputs), use_cache=False)
-            for site in sites:
-                real = inputs["attention_mask"].bool()[:, *[None] * (site.axes - 1)].to(states[site].device)
-                sink(part, site, states[site].where(real, 0) if site.has_keys else states[site])
+            found = dict(states)
+            for site in (site for site in sites if site.has_keys):
+                real = inputs["attention_mask"].bool()[:, *[None] * (site.axes - 1)]
+                found[site] = found[site].where(real.to(found[site].device), 0)
+            sink(part, found)
 
         self._batches(prompts, work)
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from interv.hooks.sites import Site
 from interv.tasks import counterfactuals as swaps
 from interv.tasks.example import Example
 from interv.tasks.keys import key_labels
-from interv.tasks.prompts import Prompter
+from interv.tasks.prompts import Prompt, Prompter
 
 CONTRASTS = ("total", "mapping")
 
@@ -36,11 +36,8 @@ class Traces:
     counterfactual_demos: list[list[Example]]
     length_mismatch: list[int]  # how many tokens longer each counterfactual prompt is than the explicit one
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # by context, [query, key]
-
-    @cached_property
-    def own_keys(self) -> Tensor:
-        """[query, key]: which of the zero-shot keys are the query's own text or image."""
-        return torch.from_numpy(np.isin(self.keys["zero_shot"], ("query", "image")))
+    # [query, zero-shot key]: the query's own tokens, where they are the same in all contexts and are attended to
+    own_keys: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.bool))
 
     def change(self, site: Site, contrast: str = "total") -> Tensor:
         """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").
@@ -87,19 +84,24 @@ def trace_contexts(
     width = max(len(prompt.ids) for prompt in (prompts if all_keys else alone))
     explicit = engine.states(prompts, sites, keys=width)
     counterfactual = engine.zeros(len(queries), sites if swapped else [], keys=width)
+    shared = np.array(list(map(Prompt.shared_ending, alone, prompts)))
     # Few labels have few derangements, and one that repeats is run once.
     keys = [tuple(demo.output for demo in each) for each in swapped]
     for key, repeats in Counter(keys).items():
         prompts = prompter.prompts(swapped[keys.index(key)], queries)
         engine.accumulate(prompts, counterfactual, weight=repeats / len(swapped))
-    labels = {}
-    if any(site.has_keys for site in sites):
-        labels["zero_shot"] = key_labels(prompter, [], queries)
-        if all_keys:
-            labels["explicit"] = key_labels(prompter, demos, queries)
-        if all_keys and swapped:
-            labels["counterfactual"] = _agreed([key_labels(prompter, each, queries) for each in swapped], width)
-    return Traces(explicit, counterfactual, engine.states(alone, sites), swapped, mismatch, labels)
+        shared = np.minimum(shared, list(map(Prompt.shared_ending, alone, prompts)))
+    traces = Traces(explicit, counterfactual, engine.states(alone, sites), swapped, mismatch)
+    if not any(site.has_keys for site in sites):
+        return traces
+    labels = {"zero_shot": key_labels(prompter, [], queries)}
+    if all_keys:
+        labels["explicit"] = key_labels(prompter, demos, queries)
+    if all_keys and swapped:
+        labels["counterfactual"] = _agreed([key_labels(prompter, each, queries) for each in swapped], width)
+    behind = np.arange(labels["zero_shot"].shape[1])[::-1]
+    own = np.isin(labels["zero_shot"], ("query", "image")) & (behind < shared[:, None])
+    return replace(traces, keys=labels, own_keys=torch.from_numpy(own & (behind < (engine.anatomy.window or np.inf))))
 
 
 def _agreed(labels: list[np.ndarray], width: int) -> np.ndarray:

@@ -32,6 +32,7 @@ class Anatomy:
         self.stack, self.config = stack, config
         self.blocks: list[nn.Module] = list(attrgetter(self.layout.blocks)(self.stack))
         self.hidden_size: int = self.config.hidden_size
+        self.window: int | None = getattr(config, self.layout.window or "", None)  # of sliding attention
         self.image_token_id: int | None = root.config.image_token_id if self.vision else None
 
     def head_count(self, kind: str) -> int:

@@ -50,8 +50,7 @@ class Blocks:
     """The pieces of one model. Tokens lie in one flat row, and the caller's attention says which sees which."""
 
     def __init__(self, anatomy: Anatomy) -> None:
-        self.anatomy = anatomy
-        self.window: int | None = getattr(anatomy.config, anatomy.layout.window or "", None)
+        self.anatomy, self.window = anatomy, anatomy.window
 
     @staticmethod
     def supports(anatomy: Anatomy) -> bool:

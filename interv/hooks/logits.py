@@ -82,7 +82,9 @@ class Call:
         logits = visit(nn.functional.pad(logits, (dropped, 0)), rows)[..., dropped:]
         if not written.any():
             return
-        weights = (logits + bias).masked_fill(~visible, torch.finfo(logits.dtype).min).softmax(dim=-1)
+        # However far an edit lowers the visible keys, masked ones stay below them. Padding rows see none.
+        logits = (logits + bias).clamp(min=torch.finfo(logits.dtype).min)
+        weights = logits.masked_fill(~visible & visible.any(dim=-1, keepdim=True), -torch.inf).softmax(dim=-1)
         weights = nn.functional.dropout(weights.to(self.value.dtype), self.options.get("dropout", 0.0))
         self.output = _with_rows(self.output, weighted_values(weights, self.value[:, :, :held]), tokens, written)
         if self.weights is not None:  # eager attention reports them

@@ -33,6 +33,11 @@ class Prompt:
     pictures: tuple[Picture, ...]
     query: Example
 
+    def shared_ending(self, other: "Prompt") -> int:
+        """How many tokens the two prompts end with in common."""
+        length = min(len(self.ids), len(other.ids))
+        return int(np.append(self.ids[::-1][:length] != other.ids[::-1][:length], True).argmax())
+
 
 def default_template(config: Any) -> str:
     return CHAT if find_layouts(config)[1] else PLAIN
@@ -86,6 +91,21 @@ class Prompter:
                 self.check_length(prompts[-1], room=room)
         return prompts
 
+    def offsets(self, demos: Sequence[Example], query: Example) -> np.ndarray:
+        """[token, 2]: each token's span of characters in `text`. All that an image becomes has its placeholder's."""
+
+        def spans(text: str) -> list[tuple[int, int]]:
+            return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+
+        text = self.text(demos, query)
+        opening, *rest = text.split(self.image_token) if self.sees else [text]
+        found, done = [(0, 0)] * len(self._lead(opening)) + spans(opening), len(opening)
+        for example, after in zip((each for each in (*demos, query) if each.image is not None), rest, strict=True):
+            placeholder, *others = ((done + start, done + end) for start, end in spans(self.image_token + after))
+            found += [placeholder] * (len(self._turn(example, after)[0]) - len(others)) + others
+            done += len(self.image_token + after)
+        return np.array(found)
+
     def answer_ids(self, query: Example, answer: str, *, ended: bool = False) -> list[int]:
         """The answer's tokens as they follow the prompt, and with `ended` the first token after it too.
 
@@ -124,12 +144,11 @@ class Prompter:
         return {*self._ending[1], self.tokenizer.eos_token_id} - {None}
 
     @cached_property
-    def closing_ids(self) -> list[int]:
+    def closing(self) -> str:
         """What a demonstration ends with, after its answer."""
         if self.format.template != CHAT:
-            return self._tokenize([self.format.template.partition("{output}")[2]])[0]
-        exchange = self.processor.apply_chat_template(self._messages([_PROBE]), tokenize=False)
-        return self._tokenize([exchange.partition(_PROBE.output)[2]])[0]
+            return self.format.template.partition("{output}")[2]
+        return self.processor.apply_chat_template(self._messages([_PROBE]), tokenize=False).partition(_PROBE.output)[2]
 
     @cached_property
     def _ending(self) -> tuple[str, list[int]]:

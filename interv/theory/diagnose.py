@@ -1,5 +1,6 @@
 """One episode from traces to a recommendation. The test queries are run last, after every choice is made."""
 
+import math
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -34,7 +35,9 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
     for edit in edits.values():
         edit.identity, edit.format = ModelIdentity.of(engine.anatomy), episode.prompter.format
     recoveries = {name: run.recovery(best[name]) for name in by_merit}
-    chosen, reason = select(recoveries, {name: edit.nbytes for name, edit in edits.items()}, settings.target)
+    # Routing is sized to match a conditional edit, and is slower to apply than any additive one.
+    costs = {name: math.inf if name == ROUTING else edit.nbytes for name, edit in edits.items()}
+    chosen, reason = select(recoveries, costs, settings.target)
 
     with stages.stage("Computing diagnostics"):
         sample = run.write(splits.demos, splits.estimation[:_NOISE_QUERIES])

@@ -115,7 +115,7 @@ class Fitter:
             fitted = fit_factors(layer, change, self.estimation, len(share), seed=self.seed)
             factors[site] = layer.in_full(fitted)
             targets.append(own_coefficients(layer, fitted, change, self.predictor))
-        reads, skip = read_site(recipe.sites[0]), int((self.traces.keys["zero_shot"][0] == "start").sum())
+        reads, skip = read_site(recipe.sites[0]), int((self.traces.keys["zero_shot"] == "start").sum(axis=1).min())
         predictor = self.fit_predictor(reads, torch.cat(targets, dim=1), recipe.predictor)
         return Routing(factors, predictor, reads=reads, skip=skip)
 

@@ -71,6 +71,28 @@ def test_key_labels_of_a_plain_prompt():
     assert spans(*built("llama"), ["up"]) == [("start", "<s>"), ("query", "Q: up\nA:")]
 
 
+def test_key_labels_where_tokens_span_the_joins():
+    demos, template = [iv.Example("up", "cold"), iv.Example("big", "small")], "{input} = {output}, "
+    assert spans(*built("llama"), ["yellow"], demos=demos, template=template) == [
+        ("start", "<s>"),
+        ("demonstration", "up ="),
+        ("label", " cold"),
+        ("demonstration", ", big ="),
+        ("label", " small"),
+        ("demonstration", ","),
+        ("query", " yellow ="),
+    ]
+    traces = iv.trace(*built("llama"), demos, ["yellow", "7"], sites=SITES[0], template=template)
+    assert (traces.keys["zero_shot"] == "start").sum(axis=1).tolist() == [1, 1]
+    assert traces.own_keys.sum(dim=1).tolist() == [2, 3]  # "yellow" is other tokens without a space before it
+
+
+def test_keys_outside_a_sliding_window_take_no_part_in_the_change():
+    task = zoo.task("mistral", 6)
+    change = iv.trace(*built("mistral"), task[:3], task[3:], sites=SITES[0]).change(SITES[0])
+    assert change.shape[-1] > 8 and change[..., -7:].all() and not change[..., :-7].any()
+
+
 def test_key_labels_of_a_chat_with_a_system_prompt():
     model, tokenizer = zoo.build("llama")
     tokenizer.chat_template = "Be brief.<end_of_utterance>\n" + tokenizer.chat_template

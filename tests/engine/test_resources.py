@@ -41,6 +41,21 @@ def test_batches_shrink_after_running_out_of_memory(fast, error):
     assert failures and answers == expected[1]
 
 
+def test_a_batch_that_fails_while_its_states_are_collected_counts_once(monkeypatch):
+    (model, tokenizer), task = zoo.build("llama"), zoo.task("llama", 6)
+    options = {"sites": iv.sites(model, "resid"), "counterfactuals": 0, "fast": False}
+    expected, calls, original = iv.trace(model, tokenizer, task[:2], task[2:], **options), [], iv.Recording.__getitem__
+
+    def failing(self, site):
+        calls.append(site)
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return original(self, site)
+
+    monkeypatch.setattr(iv.Recording, "__getitem__", failing)
+    close(iv.trace(model, tokenizer, task[:2], task[2:], **options).explicit, expected.explicit)
+
+
 def test_many_edits_on_one_query_shrink_too():
     (model, tokenizer), task = zoo.build("llama"), zoo.task("llama", 1)
     candidates = [static(model, iv.Site("mlp", 1), seed=seed) for seed in range(40)]

@@ -75,6 +75,14 @@ def test_masked_keys_stay_masked(kernel):
         ref.close(ref.output(model, batch)[real], plain[real])
 
 
+def test_masking_every_visible_key_does_not_show_later_ones(llama):
+    lowest, outputs = torch.full((HEADS, 1), torch.finfo().min), []
+    for last in (8, 9):
+        with iv.intervene(llama.model, iv.Static({SITE: lowest}, at="all")):
+            outputs.append(ref.output(llama.model, ref.extended(llama.batch, torch.full((3, 1), last)))[:, -4:-1])
+    ref.close(*outputs)
+
+
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"cache_implementation": "static"}])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
 @pytest.mark.parametrize("lengths", [(5, 9), (6,)])

@@ -89,7 +89,7 @@ def test_predictions_are_in_float32_or_better(dtype):
         ({SITE: [1.0]}, {}, "finite floating-point"),
         ({SITE: VECTOR.long()}, {}, "finite floating-point"),
         ({SITE: VECTOR / 0}, {}, "finite floating-point"),
-        ({SITE: torch.tensor(2.0)}, {}, "last axis"),
+        ({SITE: torch.tensor(2.0)}, {}, "has shape"),
         ({SITE: VECTOR}, {"operation": "subtract"}, "Unknown operation"),
     ],
 )
