@@ -72,13 +72,13 @@ class TreeAttention:
     """
 
     def __init__(self, tree: Tree, past: list[Segment], *, window: int | None, keep: bool) -> None:
-        self.past, self.keep = past, keep
+        self.past, self.window, self.keep = past, window, keep
         self.segment = Segment(tree, {}, {})
         self.count = len(tree.query)
         one_chain = not past and tree.query[0] == tree.query[-1] and (tree.lane == SHARED).all()
-        self.plan = None if one_chain and self.count <= (window or self.count) else self._plan(tree, window)
+        self.plan = None if one_chain and self.count <= (window or self.count) else self._plan(tree)
 
-    def _plan(self, tree: Tree, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _plan(self, tree: Tree) -> tuple[Tensor, Tensor, Tensor]:
         keys = Tree.join([*(segment.tree for segment in self.past), tree])
         order = np.argsort(keys.query, kind="stable")
         owners = keys.query[order]
@@ -98,7 +98,7 @@ class TreeAttention:
         present = column < trunk + counts[:, None]
         index = order[np.where(present, np.where(column < trunk, column, column - trunk + first[:, None]), 0)]
 
-        visible = sees(tree.take(tokens[:, :, None]), keys.take(index[:, None, :]), window) & present[:, None, :]
+        visible = sees(tree.take(tokens[:, :, None]), keys.take(index[:, None, :]), self.window) & present[:, None, :]
         return torch.from_numpy(tokens), torch.from_numpy(index), torch.from_numpy(visible)[:, None]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

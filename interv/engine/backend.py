@@ -1,4 +1,4 @@
-"""What the library asks of a model, whichever way they are computed."""
+"""What the library asks of a model, whichever way it is computed."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol

@@ -107,7 +107,7 @@ class Branches:
         self.last_position, self.last_token = start + counts - 1, np.array([row[-1] for row in ids])
         positions = np.concatenate([start + np.arange(count) for count in counts])
         tree = Tree(np.repeat(np.arange(len(ids)), counts), np.full_like(positions, SHARED), positions, positions)
-        attention = TreeAttention(tree, prefix, window=blocks.window, keep=keep)
+        attention = TreeAttention(tree, prefix, window=blocks.anatomy.window, keep=keep)
         self.past = [*prefix, attention.segment]
 
         self._places = cache(partial(_key_places, start, counts))
@@ -166,14 +166,14 @@ class Branches:
         fork = self.last_position[lanes.query]
         tree = Tree(lanes.query, lanes.lane, fork + lanes.step, fork)
         past = self.past + (history or [])
-        attention = TreeAttention(tree, past, window=self.blocks.window, keep=history is not None)
+        attention = TreeAttention(tree, past, window=self.blocks.anatomy.window, keep=history is not None)
         start, hidden = 0, None
         if history is None and not lanes.step.any():
             start = min(first_layer(edits[index], self.depth) for index in np.unique(lanes.edit))
             hidden = self.states[Site("resid_pre", start)][torch.from_numpy(lanes.query)]
         embeddings = self.blocks.embed(torch.from_numpy(lanes.token).long())
         editors, routed = self._editors(lanes, edits)
-        attend = RoutedAttention(attention, routed, self.blocks.window)
+        attend = RoutedAttention(attention, routed)
         hooks = [*editors, *attend.visitors(), *visitors]
         positions = torch.from_numpy(tree.position)
         output = self.blocks.run(embeddings, positions, attend, range(start, self.depth), visitors=hooks, hidden=hidden)

@@ -171,7 +171,9 @@ class Packed:
 
     def _prefix(self, prompt: Prompt, length: int, pictures: int, depth: int, key_layers: set[int]) -> Segment:
         positions, shared = np.arange(length), np.full(length, SHARED)
-        attention = TreeAttention(Tree(shared, shared, positions, positions), [], window=self.blocks.window, keep=True)
+        attention = TreeAttention(
+            Tree(shared, shared, positions, positions), [], window=self.blocks.anatomy.window, keep=True
+        )
         images = self.features.of(prompt.pictures[:pictures])
         embeddings = self.blocks.embed(torch.from_numpy(prompt.ids[:length]).long(), images)
         visitors = attention.segment.key_recorders(key_layers)

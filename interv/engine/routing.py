@@ -25,8 +25,8 @@ class Routed:
 
 
 class RoutedAttention:
-    def __init__(self, attention: TreeAttention, routed: Sequence[Routed], window: int | None) -> None:
-        self.attention, self.routed, self.window = attention, routed, window
+    def __init__(self, attention: TreeAttention, routed: Sequence[Routed]) -> None:
+        self.attention, self.routed = attention, routed
         self.projections: dict[Site, Tensor] = {}
 
     def visitors(self) -> list[tuple[Site, Visitor]]:
@@ -60,4 +60,5 @@ class RoutedAttention:
         rows = self.attention.segment.tree.take(routed.rows.numpy())
         keys = Tree.join([*(segment.tree for segment in self.attention.past), rows])
         column = rows.take(np.s_[:, None])
-        return sees(column, keys, None) & (keys.position >= routed.edit.skip), sees(column, keys, self.window)
+        own = sees(column, keys, None) & (keys.position >= routed.edit.skip)
+        return own, sees(column, keys, self.attention.window)

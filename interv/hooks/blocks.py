@@ -50,7 +50,7 @@ class Blocks:
     """The pieces of one model. Tokens lie in one flat row, and the caller's attention says which sees which."""
 
     def __init__(self, anatomy: Anatomy) -> None:
-        self.anatomy, self.window = anatomy, anatomy.window
+        self.anatomy = anatomy
 
     @staticmethod
     def supports(anatomy: Anatomy) -> bool:

@@ -68,8 +68,12 @@ class _Editor(Listener):
         if value.ndim == 3 and value.shape[1] > 1:
             value = value.take_along_dim(rows.tokens[:, :, None], dim=1)
         edited = self.edit.combine(logits, value.unflatten(-1, logits.shape[2:]))
-        here = self.here.to(logits.device).gather(1, rows.tokens)[(..., *[None] * site.axes)]
-        return torch.where(here & (torch.arange(keys, device=logits.device) < covered), edited, logits)
+        reached = torch.arange(keys, device=logits.device) < covered
+        return torch.where(self._selected(site, rows) & reached, edited, logits)
+
+    def _selected(self, site: Site, rows: Rows) -> Tensor:
+        """Which of the computed rows this edit acts on, broadcastable against their logits."""
+        return self.here.to(rows.tokens.device).gather(1, rows.tokens)[(..., *[None] * site.axes)]
 
     def _value(self, site: Site) -> Tensor:
         if self.values is None:
@@ -129,7 +133,7 @@ class _Router(_Editor):
         own = self.tokens.select("prompt") & (self.tokens.real.cumsum(dim=1) > self.edit.skip)
         queries = self.queries[site].take_along_dim(rows.tokens[:, :, None], dim=1)
         bias = self.edit.bias(site, self._value(site), queries, self.keys[site], own)
-        return torch.where(self.here.to(logits.device).gather(1, rows.tokens)[:, :, None, None], logits + bias, logits)
+        return torch.where(self._selected(site, rows), logits + bias, logits)
 
 
 @contextmanager
