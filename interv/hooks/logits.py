@@ -32,10 +32,6 @@ class Rows:
     visible: Bool[Tensor, "batch row key"]
 
 
-LogitVisitor = Callable[[Tensor, Rows], Tensor | None]
-"""Sees a site's logits, without the head axis if it names a head, and returns new ones or None."""
-
-
 def attention_logits(
     query: Float[Tensor, "batch head row dim"],
     key: Float[Tensor, "batch key_head key dim"],

@@ -19,7 +19,8 @@ from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, Tokens, checked_selector, counts_from_prompt_end, per_row
 
 PromptLengths = int | Sequence[int] | Tensor | None
-Visit = Callable[..., Tensor | None]  # a Visitor or, at attention logits, a LogitVisitor
+Visit = Callable[..., Tensor | None]
+"""A Visitor. At attention logits it takes their Rows too, and sees no head axis if its site names a head."""
 
 _OTHER_THREAD = (
     "Another thread has an interv context open on this model. Open the context in the thread that runs the model, "
