@@ -24,7 +24,8 @@ _EXPORTS = {
     "interventions.routing": ["Routing"],
     "interventions.loading": ["load"],
     "engine.loading": ["load_model"],
-    "engine.trace": ["Traces", "trace"],
+    "engine.trace": ["trace"],
+    "engine.traces": ["Traces"],
     "engine.sweep": ["Sweep", "sweep"],
     "engine.predict": ["key_labels", "predict", "prepare"],
     "report.report": ["Report", "diagnose"],
@@ -39,8 +40,8 @@ if TYPE_CHECKING:
     from interv.engine.predict import prepare as prepare
     from interv.engine.sweep import Sweep as Sweep
     from interv.engine.sweep import sweep as sweep
-    from interv.engine.trace import Traces as Traces
     from interv.engine.trace import trace as trace
+    from interv.engine.traces import Traces as Traces
     from interv.errors import IntervError as IntervError
     from interv.hooks.anatomy import sites as sites
     from interv.hooks.intervene import intervene as intervene

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from interv.engine.backend import Answers, Backend, Edits, Tick
 from interv.engine.batching import Budget
 from interv.engine.branches import can_branch
+from interv.engine.features import ImageStore
 from interv.engine.packed import Packed
 from interv.engine.per_query import check_values
 from interv.engine.plain import Plain
@@ -43,13 +44,14 @@ class Engine:
         fast: bool = True,
         batch_tokens: int | None = None,
         tick: Tick = lambda _: None,
+        images: ImageStore | None = None,
     ) -> None:
         self.anatomy, self.prompter = Anatomy(model), prompter
         default = 1024 if self.anatomy.device.type == "cpu" else 8192
         budget = Budget(default if batch_tokens is None else batch_tokens)
         self._plain = Plain(self.anatomy, prompter, budget, tick)
         packs = fast and Blocks.supports(self.anatomy)
-        self._packed = Packed(Blocks(self.anatomy), prompter, budget, tick) if packs else None
+        self._packed = Packed(Blocks(self.anatomy), prompter, budget, tick, images) if packs else None
         self._gold: dict[tuple[str, bool, str, bool], list[int]] = {}
 
     def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:

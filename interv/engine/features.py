@@ -14,23 +14,38 @@ MEMORY = 8 * 2**30  # bytes, in the CPU's memory
 _PATCH_AREA = 3 * 16 * 16  # pixel values in a typical patch, to count images against the token budget
 
 
-class ImageFeatures:
-    def __init__(self, blocks: Blocks, prompter: Prompter, budget: Budget) -> None:
-        self.blocks, self.prompter, self.budget = blocks, prompter, budget
-        self._kept: OrderedDict[str, Tensor] = OrderedDict()
+class ImageStore:
+    """One model's features, least recently used first. Engines with the same image settings can share a store."""
+
+    def __init__(self) -> None:
+        self.kept: OrderedDict[str, Tensor] = OrderedDict()
         self._bytes = 0
+
+    def add(self, key: str, features: Tensor) -> None:
+        self.kept[key] = features
+        self._bytes += features.nbytes
+
+    def take(self, keys: Sequence[str]) -> list[Tensor]:
+        for key in keys:
+            self.kept.move_to_end(key)
+        features = [self.kept[key] for key in keys]
+        while self._bytes > MEMORY:
+            self._bytes -= self.kept.popitem(last=False)[1].nbytes
+        return features
+
+
+class ImageFeatures:
+    def __init__(self, blocks: Blocks, prompter: Prompter, budget: Budget, shared: ImageStore | None) -> None:
+        self.blocks, self.prompter, self.budget = blocks, prompter, budget
+        self.store, self._shared = shared or ImageStore(), shared is not None
         self._patches = budget.tokens  # of the latest image; until one is seen, assume that it fills a batch
 
     def of(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        missing = list({picture.key: picture for picture in pictures if picture.key not in self._kept}.values())
-        for group in (missing[:1], missing[1:]):
+        missing = list({picture.key: picture for picture in pictures if picture.key not in self.store.kept}.values())
+        # Rounding depends on the batch, and what a shared store holds must not depend on who filled it.
+        for group in [[picture] for picture in missing] if self._shared else (missing[:1], missing[1:]):
             self.budget.each([self._patches] * len(group), lambda part, group=group: self._encode(group[part]))  # type: ignore[misc]
-        for picture in pictures:
-            self._kept.move_to_end(picture.key)
-        features = [self._kept[picture.key] for picture in pictures]
-        while self._bytes > MEMORY:
-            self._bytes -= self._kept.popitem(last=False)[1].nbytes
-        return features
+        return self.store.take([picture.key for picture in pictures])
 
     def _encode(self, pictures: list[Picture]) -> None:
         inputs = self.prompter.pixels([[picture] for picture in pictures])
@@ -42,5 +57,4 @@ class ImageFeatures:
                 "Use the processor that belongs to this model."
             )
         for picture, part in zip(pictures, features.split(counts), strict=True):
-            self._kept[picture.key] = part.clone()
-            self._bytes += part.nbytes
+            self.store.add(picture.key, part.clone())

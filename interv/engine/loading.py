@@ -34,18 +34,23 @@ def load_processor(name: Name) -> tuple[Any, Any]:
         return config, reader.from_pretrained(name, trust_remote_code=False)
 
 
-def load_weights(name: Name, config: Any, *, device: str | None = None, dtype: torch.dtype | str | None = None) -> Any:
-    layout, vision = find_layouts(config)
-    reader: Any = transformers.AutoModelForCausalLM if layout.final_norm else transformers.AutoModel
-    if vision:
-        reader = transformers.AutoModelForImageTextToText
+def placement(device: str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype | str]:
+    """With the defaults filled in. "auto" is the checkpoint's own precision."""
     try:
         target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise IntervError(f"The device {device!r} is not available. Use cpu, or a GPU that torch can see.") from error
     if isinstance(dtype, str) and dtype not in ("float32", "bfloat16", "float16"):
         raise IntervError(f"Unknown dtype {dtype!r}. Use float32, bfloat16 or float16.")
-    dtype = dtype or (torch.float32 if target.type == "cpu" else "auto")
+    return target, dtype or ("float32" if target.type == "cpu" else "auto")
+
+
+def load_weights(name: Name, config: Any, *, device: str | None = None, dtype: torch.dtype | str | None = None) -> Any:
+    layout, vision = find_layouts(config)
+    reader: Any = transformers.AutoModelForCausalLM if layout.final_norm else transformers.AutoModel
+    if vision:
+        reader = transformers.AutoModelForImageTextToText
+    target, dtype = placement(device, dtype)
     safely = {"use_safetensors": True, "trust_remote_code": False}
     with _explained(name):
         model, loaded = reader.from_pretrained(

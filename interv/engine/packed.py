@@ -12,7 +12,7 @@ from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
 from interv.engine.backend import Answers, Edits, KeySink, Sink, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.engine.branches import Branches, Lanes, first_layer, recorders, routed_layers, starting_points
-from interv.engine.features import ImageFeatures
+from interv.engine.features import ImageFeatures, ImageStore
 from interv.engine.kernels import fast_linear
 from interv.hooks.blocks import Blocks
 from interv.hooks.edit import Edit
@@ -31,9 +31,11 @@ class _Retained:
 
 
 class Packed:
-    def __init__(self, blocks: Blocks, prompter: Prompter, budget: Budget, tick: Tick) -> None:
+    def __init__(
+        self, blocks: Blocks, prompter: Prompter, budget: Budget, tick: Tick, images: ImageStore | None
+    ) -> None:
         self.blocks, self.budget, self.tick = blocks, budget, tick
-        self.features = ImageFeatures(blocks, prompter, budget)
+        self.features = ImageFeatures(blocks, prompter, budget, images)
         self.depth = len(blocks.anatomy.blocks)
         self._retained: dict[tuple[Prompt, ...], _Retained] = {}
 

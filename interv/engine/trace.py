@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from interv.engine.engine import Engine
 from interv.engine.setup import checked_demos, open_engine, require_queries
+from interv.engine.traces import Traces
 from interv.errors import IntervError
 from interv.hooks import anatomy
 from interv.hooks.sites import Site
@@ -19,46 +20,6 @@ from interv.tasks import counterfactuals as swaps
 from interv.tasks.example import Example
 from interv.tasks.keys import key_labels
 from interv.tasks.prompts import Prompt, Prompter
-
-CONTRASTS = ("total", "mapping")
-
-
-@dataclass(frozen=True, repr=False)
-class Traces:
-    """Activations at the last prompt token, by site. Each is [query, width], on the CPU, in float32 or better.
-
-    Attention logits are [query, head, key], left-padded with zeros, and `keys` then labels each context's keys.
-    """
-
-    explicit: dict[Site, Tensor]
-    counterfactual: dict[Site, Tensor]  # the mean over `counterfactual_demos`; empty if there are none
-    zero_shot: dict[Site, Tensor]
-    counterfactual_demos: list[list[Example]]
-    length_mismatch: list[int]  # how many tokens longer each counterfactual prompt is than the explicit one
-    keys: dict[str, np.ndarray] = field(default_factory=dict)  # by context, [query, key]
-    # [query, zero-shot key]: the query's own tokens, where they are the same in all contexts and are attended to
-    own_keys: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.bool))
-
-    def change(self, site: Site, contrast: str = "total") -> Tensor:
-        """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").
-
-        For attention logits it covers the zero-shot prompt's keys: centred over the query's own, and 0 at the others.
-        """
-        if contrast not in CONTRASTS or (contrast == "mapping" and not self.counterfactual):
-            raise IntervError(f'No contrast {contrast!r} here. Use "total", or "mapping" with counterfactuals traced.')
-        explicit, other = self.explicit[site], (self.zero_shot if contrast == "total" else self.counterfactual)[site]
-        if not site.has_keys:
-            return explicit - other
-        own = self.own_keys[:, *[None] * (site.axes - 1)]
-        change = (explicit[..., -own.shape[-1] :] - other[..., -own.shape[-1] :]) * own
-        # A softmax ignores what all of a row's logits share.
-        return (change - change.sum(dim=-1, keepdim=True) / own.sum(dim=-1, keepdim=True).clamp(min=1)) * own
-
-    def __repr__(self) -> str:
-        queries = len(next(iter(self.explicit.values())))
-        return (
-            f"Traces({queries} queries, {len(self.explicit)} sites, {len(self.counterfactual_demos)} counterfactuals)"
-        )
 
 
 def counterfactual_demos(prompter: Prompter, demos: Sequence[Example], count: int, seed: int) -> list[list[Example]]:

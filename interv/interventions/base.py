@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from interv.container import Container
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.edit import parts
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.sites import Site
 from interv.hooks.tokens import Selector, checked_selector
-from interv.interventions import storage
 from interv.tasks.format import PromptFormat
 
 
@@ -30,6 +30,8 @@ OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "rescale": torch.mul,
     "add_renorm": _add_renorm,
 }
+
+FILE = Container("intervention", version=1)
 
 
 class Intervention(nn.Module):
@@ -90,7 +92,7 @@ class Intervention(nn.Module):
             "model": identity and asdict(identity),
             "prompt": self.format and asdict(self.format),
         }
-        storage.write(path, self.state_dict() | mask, fields)
+        FILE.write(path, self.state_dict() | mask, fields)
 
     def _description(self) -> dict[str, Any]:
         return {

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from interv.container import corrupt
 from interv.errors import IntervError
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.sites import Site
-from interv.interventions import storage
-from interv.interventions.base import Intervention
+from interv.interventions.base import FILE, Intervention
 from interv.interventions.conditional import Conditional
 from interv.interventions.routing import Routing
 from interv.interventions.static import Static
@@ -21,7 +21,7 @@ _FOLLOW_UP = "follow_up."  # in front of its tensors' names
 
 def load(path: str | os.PathLike[str], *, any_model: bool = False) -> Intervention:
     """Read an intervention. It refuses every model but its own, unless `any_model` is set."""
-    tensors, fields = storage.read(path)
+    tensors, fields = FILE.read(path)
     if isinstance(kind := fields.get("kind"), str) and kind not in KINDS:
         raise IntervError(f"{path} holds a {kind!r} intervention, which this release cannot read. Upgrade interv.")
     try:
@@ -32,7 +32,7 @@ def load(path: str | os.PathLike[str], *, any_model: bool = False) -> Interventi
         edit.identity = ModelIdentity(**fields["model"]) if fields["model"] and not any_model else None
         edit.format = fields["prompt"] and PromptFormat(**fields["prompt"])
     except (KeyError, TypeError, ValueError) as error:
-        raise storage.corrupt(path, repr(error)) from error
+        raise corrupt(path, repr(error)) from error
     return edit
 
 

@@ -15,6 +15,10 @@ FORMAT_VERSION = 1
 
 
 def as_json(diagnosis: Diagnosis) -> str:
+    return json.dumps(as_document(diagnosis), indent=1, ensure_ascii=False)
+
+
+def as_document(diagnosis: Diagnosis) -> dict[str, Any]:
     advice = diagnosis.recommendation
     document = {
         "format_version": FORMAT_VERSION,
@@ -38,11 +42,14 @@ def as_json(diagnosis: Diagnosis) -> str:
         "seconds": diagnosis.seconds,
         "diagnostics": [vars(row) | {"site": row.site.name} for row in diagnosis.diagnostics],
         "screening_queries": diagnosis.screening_queries,
+        "confirming_queries": diagnosis.confirming_queries,
+        "oracle_recovery": diagnosis.oracle_recovery,
+        "prompt_bytes": diagnosis.prompt_bytes,
         "splits": examples(diagnosis),
         "predictions": diagnosis.predictions,
     }
     # Python writes NaN and Infinity, which other readers refuse. Reading them back as null is the shortest way out.
-    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1, ensure_ascii=False)
+    return json.loads(json.dumps(document), parse_constant=lambda _: None)
 
 
 def _accuracy(accuracy: Accuracy) -> dict[str, Any]:
@@ -65,6 +72,8 @@ def _family(family: Family) -> dict[str, Any]:
     return {
         **_outcome(family),
         "validation": _accuracy(family.validation_accuracy) | {"recovery": family.validation_recovery},
+        "searched_recovery": family.searched_recovery,
+        "confirmed_recovery": family.confirmed_recovery,
         **vars(family.recipe),
         "sites": [site.name for site in family.recipe.sites],
         "follow_up": family.follow_up and family.follow_up.name,

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from interv.engine.trace import CONTRASTS
+from interv.engine.traces import CONTRASTS
 from interv.theory.results import Diagnosis
 
 _STYLES = {"resid": ("#0072B2", "o"), "attn": ("#D55E00", "^"), "mlp": ("#009E73", "s")}  # colour-blind safe

@@ -18,6 +18,7 @@ from interv.tasks.task import Task, as_examples
 from interv.theory.diagnose import run_episode
 from interv.theory.episode import Episode, plan_episode
 from interv.theory.results import Diagnosis
+from interv.theory.run import Run
 from interv.theory.settings import Settings
 
 
@@ -48,7 +49,7 @@ class Report(Diagnosis):
 
 
 def run(model: nn.Module, episode: Episode, *, progress: bool) -> Report:
-    return Report(**vars(run_episode(model, episode, Stages(shown=progress))))
+    return Report(**vars(run_episode(Run(model, episode, Stages(shown=progress)))))
 
 
 def diagnose(

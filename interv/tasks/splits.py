@@ -88,6 +88,15 @@ def split(
     return Splits(chosen, *parts)
 
 
+def halves(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """Two parts that share no image or input. Groups are dealt in turn, so a sorted split still divides evenly."""
+    groups = defaultdict(list)
+    for example in examples:
+        groups[group_key(example)].append(example)
+    first, second = ([example for group in [*groups.values()][start::2] for example in group] for start in (0, 1))
+    return first, second
+
+
 def checked_splits(splits: Splits) -> Splits:
     """A plain copy of splits that were made elsewhere. Raises unless they keep the promises of `split`."""
     parts = {name: list(Task(getattr(splits, name))) for name in ("demos", *NAMES)}

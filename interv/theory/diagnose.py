@@ -5,16 +5,13 @@ from dataclasses import replace
 from importlib.metadata import version
 
 import torch
-from torch import nn
 
 from interv.engine.engine import Engine
 from interv.hooks.identity import ModelIdentity
-from interv.progress import Stages
 from interv.tasks.splits import group_key
 from interv.theory import statistics
 from interv.theory.cost import seconds_per_query
 from interv.theory.diagnostics import dispersion
-from interv.theory.episode import Episode
 from interv.theory.profile import rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Outcome, Recommendation
 from interv.theory.run import Run, searching
@@ -24,17 +21,18 @@ from interv.theory.selection import select
 _NOISE_QUERIES = 8
 
 
-def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis:
-    run = Run(model, episode, stages)
-    splits, settings, engine = episode.splits, episode.settings, run.engine
+def run_episode(run: Run) -> Diagnosis:
+    episode, stages, splits, settings, engine = run.episode, run.stages, run.splits, run.settings, run.engine
     with stages.stage(f"Tracing {len(splits.queries) - len(splits.test)} queries"):
         run.trace()
     best = run.choose()
-    by_merit = sorted(best, key=lambda name: best[name].merit, reverse=True)
+    marks = dict(zip(best, run.validate([trial.recipe for trial in best.values()]), strict=True))
+    by_merit = sorted(best, key=lambda name: replace(best[name], correct=marks[name]).merit, reverse=True)
     edits = {name: run.fitter.build(trial.recipe) for name, trial in best.items()}
     for edit in edits.values():
         edit.identity, edit.format = ModelIdentity.of(engine.anatomy), episode.prompter.format
-    recoveries = {name: run.recovery(best[name]) for name in by_merit}
+    recoveries = {name: run.recovery(marks[name]) for name in by_merit}
+    half = len(run.searched)
     # Routing is sized to match a conditional edit, and is slower to apply than any additive one.
     costs = {name: math.inf if name == ROUTING else edit.nbytes for name, edit in edits.items()}
     chosen, reason = select(recoveries, costs, settings.target)
@@ -46,8 +44,9 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         support = run.support()
         # Fit is measured at the last prompt token, which a follow-up does not reach.
         additive = next(name for name in by_merit if name != ROUTING)
-        (alone,) = run.search.run([replace(best[additive].recipe, follow_up=False)])
+        (alone,) = run.validate([replace(best[additive].recipe, follow_up=False)])
         fit_add, recovery_add = run.additive_fit(edits[additive]), run.recovery(alone)
+        oracle_recovery = run.oracle_recovery(best["local_conditional"].recipe)
 
     with stages.stage(f"Answering {len(splits.test)} test queries"):
         checks = run.controls(best["local_conditional"].recipe)
@@ -59,7 +58,7 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
     correct = {name: list(map(run.metric.correct, texts, splits.test)) for name, texts in predictions.items()}
     contexts = ("zero_shot", EXPLICIT)
     baselines = correct["zero_shot"], correct[EXPLICIT]
-    clusters, validation_clusters = ([group_key(query) for query in part] for part in (splits.test, splits.validation))
+    clusters, validation_clusters = ([group_key(query) for query in part] for part in (splits.test, run.validation))
 
     def outcome(name: str) -> Outcome:
         return Outcome(
@@ -75,8 +74,10 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             recipe=best[name].recipe,
             rank=getattr(edit, "rank", 0),
             norm=None if name == ROUTING else run.fitter.norm(edit),
-            validation_accuracy=statistics.accuracy(best[name].correct, validation_clusters),
+            validation_accuracy=statistics.accuracy(marks[name], validation_clusters),
             validation_recovery=recoveries[name],
+            searched_recovery=run.recovery(marks[name][:half]),
+            confirmed_recovery=run.recovery(marks[name][half:], half),
             cost=Cost(edit.nbytes, seconds_per_query(edit, engine.anatomy, keys), stages.seconds[searching(name)]),
             intervention=edit,
         )
@@ -91,8 +92,8 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
         splits=splits,
         accuracy=accuracy,
         validation_accuracy={
-            name: statistics.accuracy(marks, validation_clusters)
-            for name, marks in zip(contexts, run.baselines, strict=True)
+            name: statistics.accuracy(each, validation_clusters)
+            for name, each in zip(contexts, run.baselines, strict=True)
         },
         families=families,
         controls={name: outcome(name) for name in checks},
@@ -104,7 +105,10 @@ def run_episode(model: nn.Module, episode: Episode, stages: Stages) -> Diagnosis
             families[chosen].recovery_interval if chosen in families else None,
         ),
         diagnostics=diagnostics,
-        screening_queries=screening_size(len(splits.validation)),
+        screening_queries=screening_size(half),
+        confirming_queries=len(run.confirming),
+        oracle_recovery=oracle_recovery,
+        prompt_bytes=run.prompt_bytes(),
         support=support,
         kappa=dispersion(torch.tensor(list(support.values()))),
         strongest=by_merit[0],

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from interv.engine.trace import Traces
+from interv.engine.traces import Traces
 from interv.hooks.sites import Site
 from interv.interventions.base import Intervention
 from interv.interventions.conditional import Conditional

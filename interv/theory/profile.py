@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from interv.engine.engine import Engine
-from interv.engine.trace import CONTRASTS
+from interv.engine.traces import CONTRASTS
 from interv.hooks.sites import Site
 from interv.interventions.conditional import Conditional
 from interv.interventions.predicted import run_layers

@@ -38,6 +38,8 @@ class Family(Outcome):
     norm: float | None  # None for routing, which injects no vector
     validation_accuracy: Accuracy
     validation_recovery: float | None
+    searched_recovery: float | None  # on the half of validation that chose the recipe
+    confirmed_recovery: float | None  # on the other half
     cost: Cost
     intervention: Intervention = field(repr=False)
 
@@ -86,7 +88,10 @@ class Diagnosis:
     controls: dict[str, Outcome]  # oracle, shuffled, random; with a follow-up, edit_alone and follow_up_alone too
     recommendation: Recommendation
     diagnostics: list[SiteDiagnostics]
-    screening_queries: int  # the first so many of the validation split
+    screening_queries: int  # of the searched half of validation
+    confirming_queries: int  # the other half
+    oracle_recovery: float | None  # on the searched half
+    prompt_bytes: int  # the demonstrations' keys and values
     support: dict[Site, float]  # the validation recoveries behind kappa
     kappa: float | None
     strongest: str  # the family that is most accurate on validation

@@ -1,8 +1,8 @@
-"""Choosing each family's sites, contrast, scale, timing and predictor on the validation queries.
+"""Choosing each family's sites, contrast, scale, timing and predictor on half of the validation queries.
 
 Every candidate is marked on its whole answers. The search narrows by stages: all sites at scale 1, then scales at the
-few best, then timing and predictor for the best of those. A wide stage is first run on the screening queries, a third
-of the split, and only its leaders go on to the rest. The follow-up joins after the first stage, whose figures describe
+few best, then timing and predictor for the best of those. A wide stage is first run on the screening queries, half
+of that half, and only its leaders go on to the rest. The follow-up joins after the first stage, whose figures describe
 each site alone, and the last stage drops it unless it gets more answers right.
 """
 
@@ -31,7 +31,7 @@ Grader = Callable[[list[Intervention]], Graded]
 
 
 def screening_size(queries: int) -> int:
-    return min(queries, max(_LEAST_SCREENING, queries // 3))
+    return min(queries, max(_LEAST_SCREENING, queries // 2))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _likeliest(trials: Iterable[Trial]) -> list[Trial]:
 
 
 class Search:
-    """`graders` mark edits on the screening queries and, if there are more, on the rest of the validation split."""
+    """`graders` mark edits on the screening queries and, if there are more, on the rest of those searched."""
 
     def __init__(self, fitter: Fitter, sites: Sequence[Site], protocol: Protocol, graders: Sequence[Grader]) -> None:
         self.fitter, self.sites, self.protocol, self.graders = fitter, sites, protocol, graders

@@ -48,6 +48,12 @@ def recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> fl
     return float((ours.sum() - base.sum()) / gain) if gain / len(base) >= LEAST_GAIN else None
 
 
+def floored_recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> float:
+    """For a part of some queries that do show a gain: where the part's own is under 5 points, it counts as 5."""
+    ours, base, theirs = (np.asarray(each, dtype=float) for each in (edited, zero_shot, explicit))
+    return float((ours.sum() - base.sum()) / max(theirs.sum() - base.sum(), LEAST_GAIN * len(base)))
+
+
 def recovery_interval(
     edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike, clusters: Sequence[Hashable], *, seed: int
 ) -> Interval | None:

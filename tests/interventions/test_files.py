@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 
 import interv as iv
-from interv.interventions import storage
+from interv.container import Container
+from interv.interventions import base
 from tests import zoo
 from tests.hooks import reference as ref
 
@@ -105,7 +106,7 @@ def test_other_files_are_refused(tmp_path):
 
 def test_a_future_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
+        patch.setattr(base, "FILE", Container("intervention", base.FILE.version + 1))
         static().save(path)
     with pytest.raises(iv.IntervError, match=r"format version.*Upgrade"):
         iv.load(path)
@@ -116,8 +117,8 @@ def test_a_future_version_is_refused(path, monkeypatch):
     [({"kind": "novel"}, "Upgrade"), ({"sites": ["resid.1", "mlp.0"]}, "corrupt"), ({"at": "mask"}, "corrupt")],
 )
 def test_fields_that_make_no_edit_are_refused(path, change, message):
-    tensors, fields = storage.read(path)
-    storage.write(path, tensors, fields | change)
+    tensors, fields = base.FILE.read(path)
+    base.FILE.write(path, tensors, fields | change)
     with pytest.raises(iv.IntervError, match=message):
         iv.load(path)
 

@@ -1,0 +1,99 @@
+"""Planning a study's episodes, and running those that are not saved yet."""
+
+import gc
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+
+import torch
+
+from interv.engine.features import ImageStore
+from interv.engine.loading import load_processor, load_weights, placement
+from interv.progress import Stages
+from interv.study.config import Cell, Config, located
+from interv.study.episodes import Episodes
+from interv.study.keys import episode_key, revision
+from interv.theory.diagnose import run_episode
+from interv.theory.episode import plan_episode
+from interv.theory.run import Run
+
+
+@dataclass(frozen=True)
+class Share:
+    """This process's place among those that torchrun started."""
+
+    rank: int
+    processes: int
+    local_rank: int
+
+    @classmethod
+    def from_environment(cls) -> "Share":
+        defaults = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0}
+        return cls(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
+
+    def of(self, cells: list[Cell]) -> list[Cell]:
+        """Dealt from the whole study and not from what is left, so that processes agree without talking.
+
+        A controlled seed has the same pictures at every α, so its episodes stay together if there are seeds enough.
+        """
+        groups = [list(each) for _, each in groupby(cells, lambda cell: (cell.model, cell.task, cell.settings.seed))]
+        if len(groups) < self.processes:
+            return cells[self.rank :: self.processes]
+        return [cell for group in groups[self.rank :: self.processes] for cell in group]
+
+
+class Runner:
+    def __init__(self, config: Config, episodes: Episodes, stages: Stages) -> None:
+        self.config, self.episodes, self.stages, self.share = config, episodes, stages, Share.from_environment()
+        device, self.dtype = placement(config.device, config.dtype)
+        if device.type == "cuda" and config.device in (None, "cuda"):
+            device = torch.device("cuda", self.share.local_rank % torch.cuda.device_count())
+        self.device = device
+        self.processor, self.revision = cache(load_processor), cache(revision)
+        self.keys: dict[str, str] = {}  # by a cell's name
+
+    def saved(self, cell: Cell) -> bool:
+        key = self.keys[str(cell)]
+        return self.episodes.read(key) is not None and (not self.config.traces or self.episodes.traces(key).exists())
+
+    def plan(self) -> None:
+        """Find every episode's key, and raise if one could not be run. No weights are loaded."""
+        with self.stages.stage(f"Checking {len(self.config.cells)} episodes"):
+            for done, cell in enumerate(self.config.cells):
+                with located(cell):
+                    splits, loaded = cell.splits(), self.processor(cell.model)
+                    place = {
+                        "revision": self.revision(cell.model),
+                        "device": self.device.type,
+                        "dtype": str(self.dtype),
+                    }
+                    self.keys[str(cell)] = episode_key(splits, cell.settings, **place)
+                    if not self.saved(cell):
+                        plan_episode(*loaded, splits, cell.settings)
+                self.stages.advance(done / len(self.config.cells))
+
+    def run(self) -> None:
+        pending = [cell for cell in self.share.of(self.config.cells) if not self.saved(cell)]
+        self.stages.say(f"{len(pending)} to run" + f" in process {self.share.rank}" * (self.share.processes > 1))
+        for name, cells in groupby(enumerate(pending, start=1), lambda each: each[1].model):
+            config, processor = self.processor(name)
+            model = load_weights(name, config, device=str(self.device), dtype=self.config.dtype)
+            images: dict[tuple[int | None, bool], ImageStore] = defaultdict(ImageStore)
+            for number, cell in cells:
+                start, key = time.perf_counter(), self.keys[str(cell)]
+                with located(cell):
+                    episode = plan_episode(config, processor, cell.splits(), cell.settings)
+                    run = Run(
+                        model, episode, Stages(shown=False), images[cell.settings.image_size, cell.settings.tiling]
+                    )
+                    diagnosis = run_episode(run)
+                if self.config.traces:
+                    run.traces.save(self.episodes.traces(key))
+                self.episodes.write(key, diagnosis)
+                self.stages.say(f"{number}/{len(pending)} {cell}: {time.perf_counter() - start:.0f} s")
+                del run
+                gc.collect()  # a run refers to itself, and holds gigabytes
+            del model
