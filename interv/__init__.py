@@ -28,7 +28,10 @@ _EXPORTS = {
     "engine.traces": ["Traces"],
     "engine.sweep": ["Sweep", "sweep"],
     "engine.predict": ["key_labels", "predict", "prepare"],
+    "theory.profile": ["answer_sharedness", "site_diagnostics"],
+    "theory.rule": ["Calibration"],
     "report.report": ["Report", "diagnose"],
+    "study.study": ["Study", "run_study"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULES)
@@ -55,6 +58,8 @@ if TYPE_CHECKING:
     from interv.interventions.static import Static as Static
     from interv.report.report import Report as Report
     from interv.report.report import diagnose as diagnose
+    from interv.study.study import Study as Study
+    from interv.study.study import run_study as run_study
     from interv.tasks.controlled.episode import ControlledEpisode as ControlledEpisode
     from interv.tasks.controlled.episode import controlled as controlled
     from interv.tasks.example import Example as Example
@@ -63,6 +68,9 @@ if TYPE_CHECKING:
     from interv.tasks.splits import Splits as Splits
     from interv.tasks.splits import split as split
     from interv.tasks.task import Task as Task
+    from interv.theory.profile import answer_sharedness as answer_sharedness
+    from interv.theory.profile import site_diagnostics as site_diagnostics
+    from interv.theory.rule import Calibration as Calibration
 
 
 def __getattr__(name: str) -> Any:

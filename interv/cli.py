@@ -16,6 +16,7 @@ import interv as iv
 from interv.errors import IntervError
 from interv.files import write_atomically
 from interv.report import folder
+from interv.study.config import read_config
 from interv.tasks.splits import split
 from interv.theory.settings import BEST, Settings
 
@@ -48,6 +49,10 @@ def diagnose(
     target: Annotated[str, Option(help=f"The recovery to reach, or '{BEST}' for the most accurate edit.")] = str(
         Settings.target
     ),
+    confirm: Annotated[
+        bool, Option(help="Check the rule's pick on validation queries that the search did not see.")
+    ] = True,
+    calibration: Annotated[Path | None, Option(help="A file from interv calibrate, instead of interv's own.")] = None,
     template: Annotated[str | None, Option(help=r"Such as 'Q: {input}\nA: {output}\n\n', or 'chat'.")] = None,
     scoring: Annotated[str | None, Option(help="exact (the default), loose or options.")] = None,
     protocol: Annotated[str, Option(help="default or paper.")] = Settings.protocol,
@@ -69,6 +74,7 @@ def diagnose(
         seed=seed,
         queries=queries,
         target=_target(target),
+        confirm=confirm,
         template=template and _unescaped(template),
         scoring=scoring,
         protocol=protocol,
@@ -89,9 +95,10 @@ def diagnose(
     from interv.report.report import run
     from interv.theory.episode import plan_episode
 
+    rule = iv.Calibration.load(calibration)
     config, processor = load_processor(model)
     episode = plan_episode(config, processor, examples, settings)
-    report = run(load_weights(model, config, device=device, dtype=dtype), episode, progress=True)
+    report = run(load_weights(model, config, device=device, dtype=dtype), episode, rule, progress=True)
     try:
         report.save(out)
     finally:
@@ -122,9 +129,7 @@ def apply(
     else:
         asked = iv.Task.from_file(queries, columns=_columns(column), labelled=False)
     if out is not None:
-        if out.exists():
-            raise IntervError(f"{out} exists. Choose another name for --out, or remove it.")
-        folder.require_writable(out.parent)
+        _require_new(out)
     edit = iv.load(intervention / folder.INTERVENTION if intervention.is_dir() else intervention)
     if not (name := model or (edit.identity and edit.identity.name)):
         raise IntervError(f"{intervention} does not name its model. Give it with --model.")
@@ -138,6 +143,43 @@ def apply(
         write_atomically(out, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     for answer in answers:
         print("\\n".join(answer.splitlines()))
+
+
+@app.command()
+def study(
+    config: Annotated[Path, Argument(help="A TOML file of models and tasks.")],
+    out: Annotated[Path | None, Option(help="The study's folder. By default results/ and the file's name.")] = None,
+    data: Annotated[Path | None, Option(help="The folder that task files are in. By default the file's own.")] = None,
+) -> None:
+    """Run many diagnoses, and make tables and figures of them. Run it again to resume."""
+    planned, out = read_config(config, data), out or Path("results", config.stem)
+
+    from interv.study.study import FILES, run_config
+
+    if (finished := run_config(planned, out, progress=True)) is None:
+        print("This process's episodes are saved. The last process to finish writes the tables.")
+    else:
+        print(f"{finished}\n\nSaved in {out}: {', '.join(FILES)}")
+
+
+@app.command()
+def calibrate(
+    study: Annotated[Path, Argument(help="The folder of a finished study with controlled episodes.")],
+    out: Annotated[Path, Option(help="A new JSON file for the calibration.")],
+) -> None:
+    """Fit the selector's thresholds and predicted recoveries to a study's controlled episodes."""
+    _require_new(out)
+    calibration = iv.Study.load(study).calibrate()
+    calibration.save(out)
+    for name, threshold in calibration.thresholds.items():
+        print(f"{name}: {'no threshold' if threshold is None else f'at least {threshold:.3f}'}")
+    print(f"\nFitted to {sum(each['count'] for each in calibration.provenance['episodes'])} episodes. Saved as {out}")
+
+
+def _require_new(out: Path) -> None:
+    if out.exists():
+        raise IntervError(f"{out} exists. Choose another name for --out, or remove it.")
+    folder.require_writable(out.parent)
 
 
 def _target(text: str) -> float | str:

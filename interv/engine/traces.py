@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
@@ -19,6 +20,17 @@ from interv.tasks.images import content_key, open_image
 FILE = Container("trace", version=1)
 CONTEXTS = ("explicit", "counterfactual", "zero_shot")
 CONTRASTS = ("total", "mapping")
+
+
+@dataclass(frozen=True)
+class AnswerLogits:
+    """Each context's last state through the output head, at the tokens that begin some query's right answer."""
+
+    explicit: Float[Tensor, "query token"]
+    counterfactual: Float[Tensor, "query token"]
+    zero_shot: Float[Tensor, "query token"]
+    gold: Int[Tensor, " query"]  # the column of the query's own answer
+    lengths: Int[Tensor, " query"]  # of that answer, in tokens
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +49,7 @@ class Traces:
     # [query, zero-shot key]: the query's own tokens, where they are the same in all contexts and are attended to
     own_keys: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.bool))
     splits: dict[str, int] = field(default_factory=dict)  # from a diagnosis: how many queries each has, in order
+    answers: AnswerLogits | None = None  # from a diagnosis
 
     def change(self, site: Site, contrast: str = "total") -> Tensor:
         """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").
@@ -55,6 +68,8 @@ class Traces:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors = {f"{name}/{site.name}": each for name in CONTEXTS for site, each in getattr(self, name).items()}
+        if self.answers:
+            tensors |= {f"answers/{name}": each for name, each in vars(self.answers).items()}
         labels = {}
         for name, keys in self.keys.items():
             kinds, codes = np.unique(keys, return_inverse=True)
@@ -71,17 +86,16 @@ class Traces:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Traces":
         tensors, fields = FILE.read(path)
+
+        def under(group: str) -> dict[str, Tensor]:
+            return {name.partition("/")[2]: each for name, each in tensors.items() if name.startswith(f"{group}/")}
+
         try:
             demos = [[_restored(demo, tensors) for demo in each] for each in fields["counterfactual_demos"]]
             explicit, counterfactual, zero_shot = (
-                {
-                    Site.parse(site): tensors[f"{name}/{site}"]
-                    for site in fields["sites"]
-                    if demos or name != "counterfactual"
-                }
-                for name in CONTEXTS
+                {Site.parse(site): found[site] for site in fields["sites"] if found} for found in map(under, CONTEXTS)
             )
-            keys = {name: np.array(kinds)[tensors[f"keys/{name}"].numpy()] for name, kinds in fields["labels"].items()}
+            keys = {name: np.array(fields["labels"][name])[codes.numpy()] for name, codes in under("keys").items()}
             return cls(
                 explicit,
                 counterfactual,
@@ -91,6 +105,7 @@ class Traces:
                 keys,
                 tensors["own_keys"],
                 fields["splits"],
+                AnswerLogits(**under("answers")) if under("answers") else None,
             )
         except (KeyError, TypeError) as error:
             raise corrupt(path, repr(error)) from error

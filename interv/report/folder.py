@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -11,7 +11,7 @@ from interv.errors import IntervError
 
 JSON, PAGE, INTERVENTION = "report.json", "report.html", "intervention.safetensors"
 EARLIER = "earlier"
-_NAMES = (JSON, PAGE, INTERVENTION)  # the JSON leaves first and arrives last, so it marks a whole result
+FILES = (JSON, PAGE, INTERVENTION)
 
 
 def require_writable(directory: str | os.PathLike[str]) -> None:
@@ -28,8 +28,11 @@ def require_writable(directory: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def replacing(directory: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a folder for the new files. They take the old ones' place only if the block completes."""
+def replacing(directory: str | os.PathLike[str], names: Sequence[str] = FILES) -> Iterator[Path]:
+    """Yield a folder for the new files. They take the old ones' place only if the block completes.
+
+    The first of `names` leaves first and arrives last, so it marks a whole result.
+    """
     require_writable(directory)
     directory = Path(directory)
     directory.mkdir(parents=True, exist_ok=True)
@@ -40,8 +43,8 @@ def replacing(directory: str | os.PathLike[str]) -> Iterator[Path]:
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
         archive = next(path for number in count(1) if not (path := directory / EARLIER / str(number)).exists())
-        moves = [(directory / name, archive / name) for name in _NAMES]
-        moves += [(staging / name, directory / name) for name in reversed(_NAMES)]
+        moves = [(directory / name, archive / name) for name in names]
+        moves += [(staging / name, directory / name) for name in reversed(names)]
         _move_all([(source, target) for source, target in moves if source.exists()])
 
 

@@ -18,6 +18,7 @@ from interv.tasks.task import Task, as_examples
 from interv.theory.diagnose import run_episode
 from interv.theory.episode import Episode, plan_episode
 from interv.theory.results import Diagnosis
+from interv.theory.rule import Calibration
 from interv.theory.run import Run
 from interv.theory.settings import Settings
 
@@ -48,8 +49,8 @@ class Report(Diagnosis):
                 self.intervention.save(staging / folder.INTERVENTION)
 
 
-def run(model: nn.Module, episode: Episode, *, progress: bool) -> Report:
-    return Report(**vars(run_episode(Run(model, episode, Stages(shown=progress)))))
+def run(model: nn.Module, episode: Episode, calibration: Calibration, *, progress: bool) -> Report:
+    return Report(**vars(run_episode(Run(model, episode, Stages(shown=progress)), calibration)))
 
 
 def diagnose(
@@ -62,6 +63,8 @@ def diagnose(
     queries: int = Settings.queries,
     counterfactuals: int = Settings.counterfactuals,
     target: float | str = Settings.target,
+    confirm: bool = True,
+    calibration: Calibration | str | os.PathLike[str] | None = None,
     protocol: str = Settings.protocol,
     scoring: str | None = None,
     template: str | None = None,
@@ -78,6 +81,8 @@ def diagnose(
         queries: the most in each of the four splits.
         target: the share of the demonstrations' gain that an edit must recover on validation, or "best" for the
             most accurate edit whatever its cost.
+        confirm: check the rule's pick on validation queries that the search did not see. False takes it as it is.
+        calibration: the rule's numbers, or their file, instead of those that ship with interv.
         protocol: "default", or "paper" for the mapping contrast at scale 1 with an MLP predictor.
         scoring: "exact", "loose" (ignores case and punctuation) or "options" (the likeliest of the task's outputs).
         template: text with {input} and {output}, or "chat".
@@ -93,6 +98,7 @@ def diagnose(
         queries=queries,
         counterfactuals=counterfactuals,
         target=target,
+        confirm=confirm,
         protocol=protocol,
         scoring=scoring,
         template=template,
@@ -101,10 +107,11 @@ def diagnose(
     )
     examples = task if isinstance(task, Task | Splits) else Task(task)
     shown = None if demos is None else as_examples(demos, "demos")
+    rule = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
     if out is not None:
         folder.require_writable(out)
     episode = plan_episode(Anatomy(model).model.config, processor, examples, settings, shown)
-    report = run(model, episode, progress=progress)
+    report = run(model, episode, rule, progress=progress)
     Stages(shown=progress).say(f"\n{report}")
     if out is not None:
         report.save(out)

@@ -49,6 +49,8 @@ def headline(diagnosis: Diagnosis) -> str:
         return f"No edit is recommended: the model does about as well without {demos}."
     if advice.reason == "no_gain":
         return f"No edit is recommended: the model did not learn the task from {demos}."
+    if advice.family == EXPLICIT and advice.reason == "rule":
+        return f"Keep {demos}: the diagnostics predict that no edit replaces them."
     if advice.family == EXPLICIT:
         return f"Keep {demos}: no edit that was tried replaces them."
     edit = FAMILIES[advice.family].capitalize()
@@ -57,7 +59,8 @@ def headline(diagnosis: Diagnosis) -> str:
     if advice.reason == "most_accurate":
         return f"{edit} came closest to replacing {demos}." if _short(diagnosis) else f"{edit} can replace {demos}."
     if _short(diagnosis):
-        return f"{edit} replaced {demos} on validation, but the test queries do not confirm it."
+        claim = f"was predicted to replace {demos}" if advice.reason == "rule" else f"replaced {demos} on validation"
+        return f"{edit} {claim}, but the test queries do not confirm it."
     return f"{edit} can replace {demos}."
 
 
@@ -82,18 +85,32 @@ def reasons(diagnosis: Diagnosis) -> list[str]:
             f"On {n} validation queries it scored {validation[EXPLICIT]} with them and {validation['zero_shot']} "
             f"without. With a gain under {_LEAST} there is nothing to recover.{remedy}"
         ]
+    name = diagnosis.strongest if advice.family == EXPLICIT else advice.family
+    family = diagnosis.families[name]
+    recovered = (
+        f"recovered {family.searched_recovery:.2f} of their gain on the {n - diagnosis.confirming_queries} validation "
+        f"queries that chose it, and {family.confirmed_recovery:.2f} on the other {diagnosis.confirming_queries}."
+    )
     if advice.family == EXPLICIT:
-        name, best = max(diagnosis.families.items(), key=lambda item: item[1].validation_accuracy.value)
-        wanted = "" if target == BEST else f", and the target is {target}"
-        recovered = f"{best.validation_recovery:.2f} of their gain on {n} validation queries"
-        return [f"The best, {name}, recovered {recovered}{wanted}."]
-    family = diagnosis.families[advice.family]
-    merit = "most accurate family" if target == BEST else f"cheapest family to reach the target of {target}"
-    return [
-        f"Recommended: {advice.family}, the {merit}. It recovered {family.validation_recovery:.2f} of their gain on "
-        f"{n} validation queries.",
-        describe(family),
-    ]
+        wanted = "" if target == BEST else f" The target is {target}."
+        return [f"The best, {name}, {recovered}{wanted}", _on_the_rule(diagnosis)]
+    merit = {
+        "most_accurate": "the most accurate family",
+        "reached_target": f"the cheapest family confirmed to reach the target of {target}",
+        "rule": f"the rule's pick for the target of {target}",
+    }[advice.reason]
+    return [f"Recommended: {name}, {merit}. It {recovered}", describe(family), _on_the_rule(diagnosis)]
+
+
+def _on_the_rule(diagnosis: Diagnosis) -> str:
+    selection = diagnosis.selection
+    if selection.rule != EXPLICIT:
+        predicted = selection.predicted[selection.rule]
+        return (
+            f"From the diagnostics alone, the rule picks {selection.rule} and predicts a recovery of {predicted:.2f}."
+        )
+    cause = "no candidate is predicted to reach the target" if selection.candidates else "they admit no family"
+    return f"From the diagnostics alone, the rule abstains: {cause}."
 
 
 def describe(family: Family) -> str:
@@ -113,9 +130,10 @@ def caption(diagnosis: Diagnosis) -> str:
 
 def rows(diagnosis: Diagnosis) -> list[Row]:
     chosen = diagnosis.recommendation
+    kept = chosen.family == EXPLICIT and chosen.reason != "no_gain"
     return [
         Row("zero-shot", diagnosis.accuracy["zero_shot"], "", False),
-        Row(f"{diagnosis.settings.shots} shots", diagnosis.accuracy[EXPLICIT], "", chosen.reason == "missed_target"),
+        Row(f"{diagnosis.settings.shots} shots", diagnosis.accuracy[EXPLICIT], "", kept),
         *(
             Row(name, family.accuracy, _recovery(family.recovery, family.recovery_interval), name == chosen.family)
             for name, family in diagnosis.families.items()

@@ -58,6 +58,7 @@ class Config:
     device: str | None
     dtype: str | None
     traces: bool
+    table: dict[str, Any]  # the file, as it was read
 
 
 @contextmanager
@@ -98,6 +99,7 @@ def read_config(path: str | os.PathLike[str], data: str | os.PathLike[str] | Non
         device=table.get("device"),
         dtype=table.get("dtype"),
         traces=table.get("traces", False),
+        table=table,
     )
 
 

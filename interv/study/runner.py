@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -15,9 +16,11 @@ from interv.engine.loading import load_processor, load_weights, placement
 from interv.progress import Stages
 from interv.study.config import Cell, Config, located
 from interv.study.episodes import Episodes
-from interv.study.keys import episode_key, revision
+from interv.study.keys import episode_key, revision, software
+from interv.study.observation import Observation
 from interv.theory.diagnose import run_episode
 from interv.theory.episode import plan_episode
+from interv.theory.rule import Calibration
 from interv.theory.run import Run
 
 
@@ -46,18 +49,28 @@ class Share:
 
 
 class Runner:
-    def __init__(self, config: Config, episodes: Episodes, stages: Stages) -> None:
+    def __init__(self, config: Config, episodes: Episodes, calibration: Calibration, stages: Stages) -> None:
         self.config, self.episodes, self.stages, self.share = config, episodes, stages, Share.from_environment()
         device, self.dtype = placement(config.device, config.dtype)
         if device.type == "cuda" and config.device in (None, "cuda"):
             device = torch.device("cuda", self.share.local_rank % torch.cuda.device_count())
-        self.device = device
+        self.device, self.calibration = device, calibration
         self.processor, self.revision = cache(load_processor), cache(revision)
         self.keys: dict[str, str] = {}  # by a cell's name
 
     def saved(self, cell: Cell) -> bool:
         key = self.keys[str(cell)]
         return self.episodes.read(key) is not None and (not self.config.traces or self.episodes.traces(key).exists())
+
+    def observation(self, cell: Cell) -> Observation:
+        episode = self.episodes.read(self.keys[str(cell)])
+        assert episode is not None
+        return Observation.of(episode, model=cell.model, task=cell.task, alpha=cell.alpha)
+
+    def provenance(self) -> dict[str, Any]:
+        revisions = {cell.model: self.revision(cell.model) for cell in self.config.cells}
+        place = {"device": self.device.type, "dtype": str(self.dtype)}
+        return {"revisions": revisions, **place, "software": software(), "configuration": self.config.table}
 
     def plan(self) -> None:
         """Find every episode's key, and raise if one could not be run. No weights are loaded."""
@@ -89,7 +102,7 @@ class Runner:
                     run = Run(
                         model, episode, Stages(shown=False), images[cell.settings.image_size, cell.settings.tiling]
                     )
-                    diagnosis = run_episode(run)
+                    diagnosis = run_episode(run, self.calibration)
                 if self.config.traces:
                     run.traces.save(self.episodes.traces(key))
                 self.episodes.write(key, diagnosis)

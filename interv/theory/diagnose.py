@@ -1,6 +1,5 @@
 """One episode from traces to a recommendation. The test queries are run last, after every choice is made."""
 
-import math
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -12,16 +11,17 @@ from interv.tasks.splits import group_key
 from interv.theory import statistics
 from interv.theory.cost import seconds_per_query
 from interv.theory.diagnostics import dispersion
-from interv.theory.profile import rounding_noise, site_profile
+from interv.theory.profile import answer_sharedness, evidence, rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Outcome, Recommendation
+from interv.theory.rule import Calibration
 from interv.theory.run import Run, searching
 from interv.theory.search import ROUTING, screening_size
-from interv.theory.selection import select
+from interv.theory.selection import Standing, select
 
 _NOISE_QUERIES = 8
 
 
-def run_episode(run: Run) -> Diagnosis:
+def run_episode(run: Run, calibration: Calibration) -> Diagnosis:
     episode, stages, splits, settings, engine = run.episode, run.stages, run.splits, run.settings, run.engine
     with stages.stage(f"Tracing {len(splits.queries) - len(splits.test)} queries"):
         run.trace()
@@ -31,11 +31,16 @@ def run_episode(run: Run) -> Diagnosis:
     edits = {name: run.fitter.build(trial.recipe) for name, trial in best.items()}
     for edit in edits.values():
         edit.identity, edit.format = ModelIdentity.of(engine.anatomy), episode.prompter.format
-    recoveries = {name: run.recovery(marks[name]) for name in by_merit}
     half = len(run.searched)
-    # Routing is sized to match a conditional edit, and is slower to apply than any additive one.
-    costs = {name: math.inf if name == ROUTING else edit.nbytes for name, edit in edits.items()}
-    chosen, reason = select(recoveries, costs, settings.target)
+    standings = {
+        name: Standing(
+            edits[name].nbytes,
+            run.recovery(marks[name]),
+            run.recovery(marks[name][:half]),
+            run.recovery(marks[name][half:], half),
+        )
+        for name in by_merit
+    }
 
     with stages.stage("Computing diagnostics"):
         sample = run.write(splits.demos, splits.estimation[:_NOISE_QUERIES])
@@ -46,7 +51,17 @@ def run_episode(run: Run) -> Diagnosis:
         additive = next(name for name in by_merit if name != ROUTING)
         (alone,) = run.validate([replace(best[additive].recipe, follow_up=False)])
         fit_add, recovery_add = run.additive_fit(edits[additive]), run.recovery(alone)
-        oracle_recovery = run.oracle_recovery(best["local_conditional"].recipe)
+        found = evidence(
+            diagnostics,
+            best["local_static"].recipe,
+            best["local_conditional"].recipe,
+            oracle_recovery=run.oracle_recovery(best["local_conditional"].recipe),
+            answer_sharedness=answer_sharedness(run.traces, run.protocol.contrasts[0]),
+            kappa=dispersion(torch.tensor(list(support.values()))),
+            g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
+        )
+    selection = select(found, standings, calibration, target=settings.target, confirm=settings.confirm)
+    chosen, reason = selection.family, selection.reason
 
     with stages.stage(f"Answering {len(splits.test)} test queries"):
         checks = run.controls(best["local_conditional"].recipe)
@@ -75,9 +90,9 @@ def run_episode(run: Run) -> Diagnosis:
             rank=getattr(edit, "rank", 0),
             norm=None if name == ROUTING else run.fitter.norm(edit),
             validation_accuracy=statistics.accuracy(marks[name], validation_clusters),
-            validation_recovery=recoveries[name],
-            searched_recovery=run.recovery(marks[name][:half]),
-            confirmed_recovery=run.recovery(marks[name][half:], half),
+            validation_recovery=standings[name].recovery,
+            searched_recovery=standings[name].searched,
+            confirmed_recovery=standings[name].confirmed,
             cost=Cost(edit.nbytes, seconds_per_query(edit, engine.anatomy, keys), stages.seconds[searching(name)]),
             intervention=edit,
         )
@@ -104,17 +119,18 @@ def run_episode(run: Run) -> Diagnosis:
             None if reason == "no_gain" else statistics.recovery(correct[chosen], *baselines),
             families[chosen].recovery_interval if chosen in families else None,
         ),
+        selection=selection,
+        evidence=found,
         diagnostics=diagnostics,
         screening_queries=screening_size(half),
         confirming_queries=len(run.confirming),
-        oracle_recovery=oracle_recovery,
         prompt_bytes=run.prompt_bytes(),
         support=support,
-        kappa=dispersion(torch.tensor(list(support.values()))),
+        kappa=found.kappa,
         strongest=by_merit[0],
         strongest_additive=additive,
         fit_add=fit_add,
-        g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
+        g_add=found.g_add,
         length_mismatch=run.traces.length_mismatch,
         prompts={
             name: episode.prompter.text(demos, splits.test[0])

@@ -1,10 +1,10 @@
 """The diagnostics, as plain functions of tensors. A ratio with nothing to divide by is None."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 Change = Float[Tensor, "query width"]
@@ -27,6 +27,24 @@ def sharedness(change: Change) -> float | None:
     """Fraction of the change's energy that all queries have in common."""
     change = change.double()
     return _share(change.mean(dim=0).square().sum(), change.square().sum(dim=1).mean())
+
+
+def logit_sharedness(
+    explicit: Float[Tensor, "query token"],
+    other: Float[Tensor, "query token"],
+    gold: Int[Tensor, " query"],
+    lengths: Int[Tensor, " query"],
+) -> float | None:
+    """The sharedness of a change in the answers' logits, times the part of an answer that its first token is.
+
+    The answer format lifts all these logits alike, and so drops out. A trace cannot speak for an answer's later tokens.
+    """
+    change = explicit.double() - other
+    if (shared := sharedness(change - change.mean(dim=1, keepdim=True))) is None:
+        return None
+    # The answers that count are those that the demonstrations get right.
+    weights = explicit.double().log_softmax(dim=1).gather(1, gold[:, None])[:, 0].softmax(dim=0)
+    return shared * float((weights / lengths).sum())
 
 
 def effective_rank(variances: Float[Tensor, " direction"]) -> float | None:
@@ -74,6 +92,11 @@ class Subspace:
     def projected(self, change: Change, rank: int) -> Change:
         """The shared component, and the part of each query's own change that lies in the first directions."""
         return self.mean + self.coefficients(change, rank) @ self.directions[:rank]
+
+    def randomised(self, seed: int) -> "Subspace":
+        """With the same mean and rank, and directions that owe nothing to the change."""
+        noise = torch.randn(len(self.mean), self.rank, generator=torch.Generator().manual_seed(seed))
+        return replace(self, directions=torch.linalg.qr(noise).Q.T)
 
     def reconstruction(self, held_out: Change) -> float | None:
         """How much of new queries' variation about the shared component lies in the basis."""

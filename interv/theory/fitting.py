@@ -55,7 +55,7 @@ class Fitter:
         estimation: int,
         predictor: int,
         seed: int,
-        edited_states: Callable[[Intervention, list[Site]], States],
+        edited_states: Callable[[Intervention, list[Site]], States] | None = None,
         projections: Mapping[int, Projections] | None = None,
         follow_up: Static | None = None,
     ) -> None:
@@ -138,6 +138,7 @@ class Fitter:
         wanted = stream({each: self.traces.change(each, recipe.contrast) for each in (output, mlp)})
         if earlier is None:
             return wanted
+        assert self.edited_states is not None
         return wanted - (stream(self.edited_states(earlier, [output, mlp])) - stream(self.traces.zero_shot))
 
     def _edit(self, changes: States, ranks: dict[Site, int], recipe: Recipe) -> Intervention:

@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 import torch
 
 from interv.engine.engine import Engine
-from interv.engine.traces import CONTRASTS
+from interv.engine.traces import CONTRASTS, Traces
+from interv.errors import IntervError
 from interv.hooks.sites import Site
 from interv.interventions.conditional import Conditional
 from interv.interventions.predicted import run_layers
 from interv.interventions.static import Static
 from interv.tasks.prompts import Prompt
-from interv.theory.diagnostics import effective_rank, r_squared, sharedness
-from interv.theory.fitting import Fitter, Recipe
-from interv.theory.results import SiteDiagnostics
+from interv.tasks.splits import SMALLEST
+from interv.theory.diagnostics import effective_rank, logit_sharedness, r_squared, sharedness
+from interv.theory.fitting import Fitter, Recipe, read_site
+from interv.theory.results import Evidence, SiteDiagnostics
+from interv.theory.settings import PROTOCOLS, Settings
 
 
 def rounding_noise(engine: Engine, prompts: Sequence[Prompt], sites: list[Site], *, seed: int) -> dict[Site, float]:
@@ -34,6 +37,16 @@ def _rms(change: torch.Tensor) -> float:
     return float(change.double().square().sum(dim=1).mean().sqrt())
 
 
+def _predictor_r2(fitter: Fitter, recipe: Recipe, held_out: slice) -> float | None:
+    traces, (site,) = fitter.traces, recipe.sites
+    if read_site(site) not in traces.zero_shot:
+        return None
+    edit, space = fitter.build(recipe), fitter.subspace(site, recipe.contrast)
+    assert isinstance(edit, Conditional)
+    actual = space.coefficients(traces.change(site, recipe.contrast)[held_out], space.rank)
+    return r_squared(actual, run_layers(edit.predictor, traces.zero_shot[edit.reads][held_out]), actual.mean(dim=0))
+
+
 def site_profile(
     fitter: Fitter,
     sites: list[Site],
@@ -44,13 +57,9 @@ def site_profile(
     """Held-out figures use the queries that follow the fitter's own in its traces."""
     traces, held_out = fitter.traces, slice(fitter.predictor.stop, None)
     rows = []
-    for contrast in CONTRASTS:
+    for contrast in CONTRASTS if traces.counterfactual else CONTRASTS[:1]:
         for site in sites:
             change, space = traces.change(site, contrast), fitter.subspace(site, contrast)
-            edit = fitter.build(Recipe((site,), contrast, predictor))
-            assert isinstance(edit, Conditional)
-            actual = space.coefficients(change[held_out], space.rank)
-            predicted = run_layers(edit.predictor, traces.zero_shot[edit.reads][held_out])
             norm = _rms(change[fitter.estimation])
             rows.append(
                 SiteDiagnostics(
@@ -60,11 +69,52 @@ def site_profile(
                     rank=space.rank,
                     effective_rank=effective_rank(space.variances),
                     reconstruction=space.reconstruction(change[held_out]),
+                    random_reconstruction=space.randomised(fitter.seed).reconstruction(change[held_out]),
                     sharedness=sharedness(change[fitter.estimation]),
-                    predictor_r2=r_squared(actual, predicted, actual.mean(dim=0)),
+                    predictor_r2=_predictor_r2(fitter, Recipe((site,), contrast, predictor), held_out),
                     static_recovery=recovery(Recipe((site,), contrast)),
                     conditional_recovery=recovery(Recipe((site,), contrast, predictor)),
                     noise_floor=noise[site] / norm if noise and norm else None,
                 )
             )
     return rows
+
+
+def site_diagnostics(traces: Traces, *, seed: int = 0, protocol: str = Settings.protocol) -> list[SiteDiagnostics]:
+    """A row for each traced site and contrast. It needs no model, so the rows have no recoveries or noise floor.
+
+    Traces from a diagnosis keep their splits. Other queries are cut into thirds: estimation, predictor and held out.
+    """
+    settings = Settings(seed=seed, protocol=protocol)
+    if (third := len(next(iter(traces.explicit.values()))) // 3) < SMALLEST:
+        raise IntervError(f"Diagnostics need at least {3 * SMALLEST} queries. Trace more.")
+    estimation, predictor = (traces.splits.get(name, third) for name in ("estimation", "predictor"))
+    fitter = Fitter(traces, estimation=estimation, predictor=predictor, seed=settings.seed)
+    # Every prompt ends with the same token, so the first block's input holds no change.
+    sites = [site for site in traces.explicit if not site.has_keys and site != Site("resid_pre", 0)]
+    return site_profile(fitter, sites, PROTOCOLS[protocol].predictors[0], lambda _: None, {})
+
+
+def answer_sharedness(traces: Traces, contrast: str = "total") -> float | None:
+    """Sharedness as the answers' logits see it, from 0 to 1. None if all answers begin with the same token."""
+    if (answers := traces.answers) is None or contrast not in CONTRASTS:
+        raise IntervError('Answer sharedness needs traces that a study saved, and the contrast "total" or "mapping".')
+    other = answers.zero_shot if contrast == "total" else answers.counterfactual
+    return logit_sharedness(answers.explicit, other, answers.gold, answers.lengths)
+
+
+def evidence(rows: list[SiteDiagnostics], static: Recipe, conditional: Recipe, **whole: float | None) -> Evidence:
+    """The rows of the two local edits' sites, joined with the diagnostics of the `whole` episode."""
+    found = {(row.site, row.contrast): row for row in rows}
+    (here,), (there,) = static.sites, conditional.sites
+    basis = found[there, conditional.contrast]
+    return Evidence(
+        effective_rank=basis.effective_rank,
+        reconstruction=basis.reconstruction,
+        random_reconstruction=basis.random_reconstruction,
+        predictor_r2=basis.predictor_r2,
+        mapping_predictor_r2=found[there, "mapping"].predictor_r2,
+        sharedness=found[here, static.contrast].sharedness,
+        mapping_sharedness=found[here, "mapping"].sharedness,
+        **whole,
+    )

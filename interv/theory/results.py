@@ -57,6 +57,7 @@ class SiteDiagnostics:
     rank: int
     effective_rank: float | None
     reconstruction: float | None
+    random_reconstruction: float | None  # by a random basis of the same rank
     sharedness: float | None
     predictor_r2: float | None
     static_recovery: float | None  # on the screening queries, at scale 1; None if not tried
@@ -65,9 +66,38 @@ class SiteDiagnostics:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """The diagnostics of a whole episode. None of them comes from the test queries."""
+
+    # at the site and contrast of the local conditional edit
+    effective_rank: float | None
+    reconstruction: float | None
+    random_reconstruction: float | None
+    oracle_recovery: float | None  # on the searched queries
+    predictor_r2: float | None
+    mapping_predictor_r2: float | None  # at that site, on the paper's contrast
+    # of the local static edit
+    sharedness: float | None
+    mapping_sharedness: float | None
+    # of no one site
+    answer_sharedness: float | None
+    kappa: float | None
+    g_add: float | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    family: str  # the final pick
+    reason: str
+    rule: str  # the rule's own pick; "explicit" if it abstains
+    candidates: list[str]  # the families that the diagnostics admit
+    predicted: dict[str, float]  # recovery, by family
+
+
+@dataclass(frozen=True)
 class Recommendation:
     family: str  # "explicit" on abstaining
-    reason: str  # "reached_target", "most_accurate", "missed_target" or "no_gain"
+    reason: str  # "reached_target", "most_accurate", "missed_target", "no_gain" or, without confirmation, "rule"
     accuracy: Accuracy
     recovery: float | None
     recovery_interval: Interval | None
@@ -87,12 +117,13 @@ class Diagnosis:
     families: dict[str, Family]
     controls: dict[str, Outcome]  # oracle, shuffled, random; with a follow-up, edit_alone and follow_up_alone too
     recommendation: Recommendation
+    selection: Selection
+    evidence: Evidence
     diagnostics: list[SiteDiagnostics]
     screening_queries: int  # of the searched half of validation
     confirming_queries: int  # the other half
-    oracle_recovery: float | None  # on the searched half
     prompt_bytes: int  # the demonstrations' keys and values
-    support: dict[Site, float]  # the validation recoveries behind kappa
+    support: dict[Site, float]  # the recoveries behind kappa, on the searched queries
     kappa: float | None
     strongest: str  # the family that is most accurate on validation
     strongest_additive: str  # the same without routing, which the next two describe

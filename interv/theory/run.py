@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from interv.engine.backend import Edits
 from interv.engine.engine import Engine
 from interv.engine.features import ImageStore
-from interv.engine.trace import trace_contexts
+from interv.engine.trace import answer_logits, trace_contexts
 from interv.engine.traces import Traces
 from interv.errors import IntervError
 from interv.hooks.anatomy import sites as all_sites
@@ -52,7 +52,8 @@ class Run:
         queries = [*splits.estimation, *splits.predictor, *self.validation]
         traced = [Site("resid_pre", 0), *self.sites, *self.layers]
         traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, traced, all_keys=False)
-        self.traces = replace(traces, splits={name: len(getattr(splits, name)) for name in NAMES if name != "test"})
+        sizes = {name: len(getattr(splits, name)) for name in NAMES if name != "test"}
+        self.traces = replace(traces, splits=sizes, answers=answer_logits(engine, traces, queries))
         contexts = self.traces.explicit, self.traces.counterfactual, self.traces.zero_shot
         if not all(states.isfinite().all() for context in contexts for states in context.values()):
             raise IntervError(

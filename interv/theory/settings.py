@@ -52,6 +52,7 @@ class Settings:
     counterfactuals: int = 5
     seed: int = 0
     target: float | str = 0.65
+    confirm: bool = True
     protocol: str = "default"
     scoring: str | None = None
     template: str | None = None
@@ -71,7 +72,10 @@ class Settings:
                     f"got {self.target!r}."
                 )
             object.__setattr__(self, "target", float(self.target))
-        object.__setattr__(self, "tiling", bool(self.tiling))
+        for name in ("tiling", "confirm"):
+            object.__setattr__(self, name, bool(getattr(self, name)))
+        if self.target == BEST and not self.confirm:
+            raise IntervError(f'The rule alone needs a target that is a number. Give one instead of "{BEST}".')
         if self.protocol not in PROTOCOLS:
             raise IntervError(f"Unknown protocol {self.protocol!r}. Use one of: {', '.join(PROTOCOLS)}.")
         if self.scoring not in (None, *METRICS):

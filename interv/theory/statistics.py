@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 LEAST_GAIN = 0.05
-_RESAMPLES = 10_000
+RESAMPLES = 10_000
 _PRIOR = 0.25  # clusters for each way to disagree: half a cluster on either side of a difference, as in Jeffreys' prior
 
 Interval = tuple[float, float]
@@ -65,12 +65,12 @@ def recovery_interval(
     # Without a prior, an edit that agrees with the demonstrations on 20 queries would get an interval of no width.
     disagreements = np.array([each for each in product((0, 1), repeat=3) if len(set(each)) > 1])
     shapes = [*counts, *[_PRIOR] * len(disagreements)]
-    weights = np.random.default_rng(seed).gamma(shapes, size=(_RESAMPLES, len(shapes)))
+    weights = np.random.default_rng(seed).gamma(shapes, size=(RESAMPLES, len(shapes)))
     ours, base, theirs = (weights @ np.vstack([patterns, disagreements * len(clusters) / len(observed)])).T
     regained, gain = ours - base, theirs - base
     # A resample without a gain has no ratio. It counts against both ends rather than being dropped.
     low, high = (
-        np.quantile(np.divide(regained, gain, out=np.full(_RESAMPLES, worst), where=gain > 0), level, method="nearest")
+        np.quantile(np.divide(regained, gain, out=np.full(RESAMPLES, worst), where=gain > 0), level, method="nearest")
         for worst, level in ((-np.inf, 0.025), (np.inf, 0.975))
     )
     return (float(min(low, value)), float(max(high, value))) if np.isfinite([low, high]).all() else None

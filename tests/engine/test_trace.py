@@ -140,3 +140,22 @@ def test_bad_requests_are_refused():
             iv.trace(*built("llama"), demos, queries, **options)
     with pytest.raises(iv.IntervError, match="No contrast"):
         iv.trace(*built("llama"), task[:2], ["a"], counterfactuals=0).change(iv.Site("resid", 0), "mapping")
+
+
+@pytest.mark.parametrize(("family", "counterfactuals"), [("llama", 0), ("llama", 2), ("idefics3", 1)])
+def test_saved_traces_come_back_whole(family, counterfactuals, tmp_path):
+    (model, processor), task = zoo.build(family), zoo.task(family, 7)
+    sites = [iv.Site("resid", 2), iv.Site("attn_logits", 1), iv.Site("heads", 0, head=1)]
+    traces = iv.trace(model, processor, task[:3], task[3:], sites=sites, counterfactuals=counterfactuals)
+    traces.save(path := tmp_path / "traces.safetensors")
+    loaded = iv.Traces.load(path)
+    for name in ("explicit", "counterfactual", "zero_shot", "own_keys", "length_mismatch"):
+        torch.testing.assert_close(getattr(loaded, name), getattr(traces, name), rtol=0, atol=0)
+    assert list(loaded.explicit) == list(traces.explicit)
+    assert {n: keys.tolist() for n, keys in loaded.keys.items()} == {n: k.tolist() for n, k in traces.keys.items()}
+    assert loaded.counterfactual_demos == traces.counterfactual_demos
+    with pytest.raises(iv.IntervError, match="not an interv intervention"):
+        iv.load(path)
+    path.write_bytes(path.read_bytes().replace(traces.explicit[sites[0]][0].numpy().tobytes(), bytes(4 * zoo.WIDTH)))
+    with pytest.raises(iv.IntervError, match="checksum"):
+        iv.Traces.load(path)

@@ -8,8 +8,12 @@ import pytest
 import torch
 
 import interv as iv
+from interv.tasks.prompts import Prompter
+from interv.tasks.splits import halves
+from interv.theory.diagnostics import logit_sharedness
 from interv.theory.search import FAMILIES
 from tests import planted, zoo
+from tests.study import cases
 
 SMALL = {"shots": 4, "queries": 12, "counterfactuals": 2, "progress": False}
 
@@ -84,6 +88,58 @@ def test_the_test_split_chooses_nothing(loaded, report):
     assert other.diagnostics == report.diagnostics
     for name in FAMILIES:
         assert other.families[name].recipe == report.families[name].recipe
+
+
+def test_the_confirming_queries_choose_no_recipe(loaded, report):
+    searched, confirming = halves(report.splits.validation)
+    spoilt = [replace(query, output="cold") if query in confirming else query for query in report.splits.validation]
+    other = iv.diagnose(*loaded, replace(report.splits, validation=spoilt), **SMALL)
+    assert (len(searched), other.confirming_queries) == (6, 6)
+    assert [each.recipe for each in other.families.values()] == [each.recipe for each in report.families.values()]
+    static = other.families["local_static"]
+    assert (static.searched_recovery, static.confirmed_recovery) == (1, 0)
+    assert (other.recommendation.family, other.recommendation.reason) == ("explicit", "missed_target")
+
+
+def test_the_rules_pick_is_shown_and_decides_only_without_confirmation(loaded):
+    wrong = cases.rule(**dict.fromkeys(FAMILIES, 0.0))
+    confirmed, alone = (iv.diagnose(*loaded, planted.task(), calibration=wrong, confirm=c, **SMALL) for c in (1, 0))
+    assert (confirmed.selection.rule, confirmed.recommendation.family) == ("explicit", "local_static")
+    assert (alone.recommendation.reason, alone.intervention) == ("rule", None)
+    assert all("the rule abstains" in " ".join(text.split()) for text in (str(confirmed), alone.to_html()))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "idefics3"])
+def test_answer_sharedness_comes_from_the_models_own_logits(family):
+    model, processor = zoo.build(family)
+    report = iv.diagnose(model, processor, zoo.task(family, 24), **SMALL)
+    splits, prompter = report.splits, Prompter(model.config, processor, report.format)
+    queries = splits.queries[: -len(splits.test)]
+    answers = [prompter.answer_ids(query, query.output) for query in queries]
+    tokens, gold = torch.tensor([each[0] for each in answers]).unique(return_inverse=True)
+    with torch.no_grad():
+        explicit, zero_shot = (
+            torch.stack(
+                [model(**iv.prepare(model, processor, [query], demos=demos)).logits[0, -1] for query in queries]
+            )
+            for demos in (splits.demos, [])
+        )
+    expected = logit_sharedness(explicit[:, tokens], zero_shot[:, tokens], gold, torch.tensor([*map(len, answers)]))
+    assert report.evidence.answer_sharedness == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_oracles_recovery_is_measured_on_the_searched_queries(loaded, report):
+    assert report.evidence.oracle_recovery == 1
+    mapping = iv.diagnose(*loaded, planted.task(), protocol="paper", **SMALL).evidence
+    assert mapping.oracle_recovery == 0 and mapping.sharedness == mapping.mapping_sharedness
+
+
+def test_the_prompts_cost_is_its_cache(loaded, report):
+    def size(demos):
+        cache = loaded[0](**iv.prepare(*loaded, report.splits.test[:1], demos=demos), use_cache=True).past_key_values
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+    assert report.prompt_bytes == size(report.splits.demos) - size([])
 
 
 def test_the_seed_alone_decides(loaded, report):
@@ -170,6 +226,8 @@ def test_option_scoring_is_stored_and_stated(loaded):
         (planted.task(), {"target": float("nan")}, "target"),
         (planted.task(), {"protocol": "ours"}, "Unknown protocol"),
         (planted.task(), {"template": "{input}"}, "{output}"),
+        (planted.task(), {"calibration": __file__}, "cannot be read"),
+        (planted.task(), {"target": "best", "confirm": False}, "rule alone"),
         (planted.task(), {"out": __file__}, "Cannot write"),
     ],
 )

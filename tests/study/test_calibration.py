@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import interv as iv
+from interv.cli import main
+from interv.study.calibration import threshold
+from interv.study.picks import pick
+from tests.study.cases import evidence, observation, study
+
+
+@pytest.mark.parametrize(
+    ("values", "wanted", "expected"),
+    [
+        ([1, 2, 4, 5], [0, 0, 1, 1], 3),
+        ([1, 2, None, 4], [0, 1, 0, 1], 1.5),
+        ([1, 2, 3], [1, 1, 1], None),
+        ([1, 2, 3], [1, 1, 0], None),
+        ([None], [1], None),
+    ],
+)
+def test_a_threshold_parts_the_episodes(values, wanted, expected):
+    assert threshold(values, wanted) == expected
+
+
+def test_a_family_that_never_sufficed_needs_more_than_was_seen():
+    assert 3 < threshold([1, 2, 3], [0, 0, 0]) < 3.001
+
+
+def world(seed, alpha):
+    """The oracle bounds every edit, and a static one reaches the shared part of that bound."""
+    bound, shared, noise = np.random.default_rng(seed).uniform((0.4, 0.4, -1), 1)
+    static = bound + shared - 1
+    recoveries = static, bound, static, bound, 0
+    return observation(seed, recoveries, alpha=alpha, oracle_recovery=bound, sharedness=shared, g_add=noise)
+
+
+@pytest.fixture(scope="module")
+def controlled():
+    return study(world(seed, 0.5) for seed in range(200))
+
+
+def test_a_planted_rule_is_recovered(controlled):
+    rule = controlled.calibrate()
+    assert rule.thresholds["oracle_recovery"] == pytest.approx(0.65, abs=0.02)
+    predicted = rule.predicted(evidence(oracle_recovery=0.9, sharedness=0.6))
+    assert list(predicted.values()) == pytest.approx([0.5, 0.9, 0.5, 0.9, 0], abs=0.03)
+    cases = {(0.98, 0.98): "local_static", (0.9, 0.5): "local_conditional", (0.5, 0.9): "explicit"}
+    for (bound, shared), expected in cases.items():
+        each = observation(0, [0] * 5, oracle_recovery=bound, sharedness=shared)
+        assert pick(each, rule, 0.65, confirm=False) == expected
+
+
+def test_test_queries_and_natural_tasks_take_no_part(controlled):
+    spoilt = [replace(each, test=observation(0, [0] * 5).test) for each in controlled.observations]
+    assert study([*spoilt, observation(0, [9] * 5, task="natural")]).calibrate() == controlled.calibrate()
+
+
+def test_too_few_episodes_are_refused(controlled):
+    with pytest.raises(iv.IntervError, match="this study has 9"):
+        study(controlled.observations[:9]).calibrate()
+
+
+def test_the_command_saves_the_rule_with_its_provenance(controlled, tmp_path):
+    replace(controlled, observations=controlled.observations[:12]).save(tmp_path)
+    for expected in (0, 2):  # it overwrites nothing
+        with pytest.raises(SystemExit, match=f"^{expected}$"):
+            main(["calibrate", str(tmp_path), "--out", str(tmp_path / "rule.json")])
+    saved = iv.Calibration.load(tmp_path / "rule.json")
+    assert saved == iv.Study.load(tmp_path).calibrate()
+    assert saved.provenance["episodes"] == [{"model": "model", "task": "task", "count": 12}]
