@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
 
 from interv.errors import IntervError
 from interv.hooks.layouts import find_layouts
@@ -16,7 +17,7 @@ Name = str | os.PathLike[str]
 
 
 @contextmanager
-def _explained(name: Name) -> Iterator[None]:
+def explained(name: Name) -> Iterator[None]:
     try:
         yield
     except IntervError:
@@ -26,12 +27,12 @@ def _explained(name: Name) -> Iterator[None]:
         raise IntervError(f"Cannot load {name}. Give a Hugging Face model name or a model folder. ({cause})") from error
 
 
-def load_processor(name: Name) -> tuple[Any, Any]:
+def load_processor(name: Name, revision: str = "main") -> tuple[Any, Any]:
     """A model's config and its processor or tokenizer, without the weights."""
-    with _explained(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with explained(name):
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         reader: Any = transformers.AutoProcessor if find_layouts(config)[1] else transformers.AutoTokenizer
-        return config, reader.from_pretrained(name, trust_remote_code=False)
+        return config, reader.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def placement(device: str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype | str]:
@@ -45,16 +46,30 @@ def placement(device: str | None, dtype: torch.dtype | str | None) -> tuple[torc
     return target, dtype or ("float32" if target.type == "cpu" else "auto")
 
 
-def load_weights(name: Name, config: Any, *, device: str | None = None, dtype: torch.dtype | str | None = None) -> Any:
+def require_weights(name: Name, revision: str = "main") -> None:
+    """Without downloading them."""
+    with explained(name):
+        if not any(has_file(name, file, revision) for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+            raise IntervError(f"{name} has no {SAFE_WEIGHTS_NAME}. Save its weights with save_pretrained.")
+
+
+def load_weights(
+    name: Name,
+    config: Any,
+    *,
+    device: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    revision: str = "main",
+) -> Any:
     layout, vision = find_layouts(config)
     reader: Any = transformers.AutoModelForCausalLM if layout.final_norm else transformers.AutoModel
     if vision:
         reader = transformers.AutoModelForImageTextToText
     target, dtype = placement(device, dtype)
     safely = {"use_safetensors": True, "trust_remote_code": False}
-    with _explained(name):
+    with explained(name):
         model, loaded = reader.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **safely
+            name, revision=revision, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **safely
         )
     if mismatched := sorted(key for key, *_ in loaded["mismatched_keys"]):
         raise IntervError(

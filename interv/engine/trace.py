@@ -52,7 +52,7 @@ def trace_contexts(
         prompts = prompter.prompts(swapped[keys.index(key)], queries)
         engine.accumulate(prompts, counterfactual, weight=repeats / len(swapped))
         shared = np.minimum(shared, list(map(Prompt.shared_ending, alone, prompts)))
-    traces = Traces(explicit, counterfactual, engine.states(alone, sites), swapped, mismatch)
+    traces = Traces(explicit, counterfactual, engine.states(alone, sites), list(queries), swapped, mismatch)
     if not any(site.has_keys for site in sites):
         return traces
     labels = {"zero_shot": key_labels(prompter, [], queries)}

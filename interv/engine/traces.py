@@ -43,12 +43,14 @@ class Traces:
     explicit: dict[Site, Tensor]
     counterfactual: dict[Site, Tensor]  # the mean over `counterfactual_demos`; empty if there are none
     zero_shot: dict[Site, Tensor]
+    queries: list[Example]  # one for each row
     counterfactual_demos: list[list[Example]]
     length_mismatch: list[int]  # how many tokens longer each counterfactual prompt is than the explicit one
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # by context, [query, key]
     # [query, zero-shot key]: the query's own tokens, where they are the same in all contexts and are attended to
     own_keys: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.bool))
     splits: dict[str, int] = field(default_factory=dict)  # from a diagnosis: how many queries each has, in order
+    settings: dict[str, Any] = field(default_factory=dict)  # from a diagnosis: its seed and protocol
     answers: AnswerLogits | None = None  # from a diagnosis
 
     def change(self, site: Site, contrast: str = "total") -> Tensor:
@@ -77,9 +79,11 @@ class Traces:
         fields = {
             "sites": [site.name for site in self.explicit],
             "labels": labels,
+            "queries": [_stored(query, tensors) for query in self.queries],
             "counterfactual_demos": [[_stored(demo, tensors) for demo in each] for each in self.counterfactual_demos],
             "length_mismatch": self.length_mismatch,
             "splits": self.splits,
+            "settings": self.settings,
         }
         FILE.write(path, tensors | {"own_keys": self.own_keys}, fields)
 
@@ -100,21 +104,21 @@ class Traces:
                 explicit,
                 counterfactual,
                 zero_shot,
+                [_restored(query, tensors) for query in fields["queries"]],
                 demos,
                 fields["length_mismatch"],
                 keys,
                 tensors["own_keys"],
                 fields["splits"],
+                fields["settings"],
                 AnswerLogits(**under("answers")) if under("answers") else None,
             )
         except (KeyError, TypeError) as error:
             raise corrupt(path, repr(error)) from error
 
     def __repr__(self) -> str:
-        queries = len(next(iter(self.explicit.values())))
-        return (
-            f"Traces({queries} queries, {len(self.explicit)} sites, {len(self.counterfactual_demos)} counterfactuals)"
-        )
+        queries, sites, counterfactuals = map(len, (self.queries, self.explicit, self.counterfactual_demos))
+        return f"Traces({queries} queries, {sites} sites, {counterfactuals} counterfactuals)"
 
 
 def _stored(example: Example, tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
+from scipy.stats import mannwhitneyu
 
 from interv.errors import IntervError
 from interv.study.observation import Observation
@@ -14,6 +15,7 @@ from interv.theory.rule import REQUIRED, Calibration, Scale
 from interv.theory.search import FAMILIES
 
 LEAST_EPISODES = 10
+_CHANCE = 0.05
 
 
 def _predictors(family: str) -> tuple[str, ...]:
@@ -21,12 +23,17 @@ def _predictors(family: str) -> tuple[str, ...]:
 
 
 def threshold(values: Sequence[float | None], wanted: Sequence[float]) -> float | None:
-    """The cut that best puts the wanted episodes above it, and of equals the lowest. None if no cut beats none."""
+    """The cut that best puts the wanted episodes above it, and of equals the lowest.
+
+    None unless they lie higher than chance would put them, and the cut beats both admitting all and admitting none.
+    """
     _, (known, labels) = complete([values, wanted])
-    distinct = np.unique(known)
-    cuts = [-np.inf, *(distinct[1:] + distinct[:-1]) / 2, *np.nextafter(distinct[-1:], np.inf)]
-    best = int(np.argmax([((known >= cut) == labels).sum() for cut in cuts]))
-    return float(cuts[best]) if best else None
+    above, below, distinct = known[labels == 1], known[labels == 0], np.unique(known)
+    if not (len(above) and len(below)) or not mannwhitneyu(above, below, alternative="greater").pvalue < _CHANCE:
+        return None
+    cuts = (distinct[1:] + distinct[:-1]) / 2
+    right = [((known >= cut) == labels).sum() for cut in cuts]
+    return float(cuts[np.argmax(right)]) if max(right) > max(len(above), len(below)) else None
 
 
 def fit_rule(observations: Sequence[Observation], target: float, provenance: dict[str, Any]) -> Calibration:

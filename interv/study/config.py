@@ -25,6 +25,7 @@ _STUDY = {"tasks": [dict], "target": float, "calibration": str, "device": str, "
 _NATURAL = {"name": str, "file": str, "columns": dict}
 _SCENES = {"answers": str, "scenes": str, "objects": int, "rules": int, "size": int}
 _CONTROLLED = {"name": str, "alphas": [float], **_SCENES}
+_DRAWS = ("models", "episodes", "seed", "alphas")  # episodes that differ only in these are of one task
 _KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false", dict: "a table"}
 
 
@@ -83,10 +84,16 @@ def read_config(path: str | os.PathLike[str], data: str | os.PathLike[str] | Non
         target = float(Settings(target=table.get("target", Settings.target)).target)
         shared = {key: value for key, value in table.items() if key in _SHARED}
         cells: list[Cell] = []
+        unnamed: dict[str, dict[str, Any]] = {}
         for number, entry in enumerate(table["tasks"], start=1):
             with located(f"task {number}"):
                 _check(entry, _SHARED | (_CONTROLLED if "alphas" in entry else _NATURAL))
                 cells += _cells(shared | entry, Path(data or path.parent), room=MOST_EPISODES - len(cells))
+                own = {key: value for key, value in (shared | entry).items() if key not in _DRAWS}
+                if "name" not in entry and unnamed.setdefault(cells[-1].task, own) != own:
+                    raise IntervError(
+                        f"It and an earlier, different task would be pooled as {cells[-1].task!r}. Give one a name."
+                    )
         if repeated := [name for name, count in Counter(map(str, cells)).items() if count > 1]:
             raise IntervError(f"An episode is listed twice ({repeated[0]}). Remove one, or give its task another name.")
         if mixed := {c.task for c in cells if c.alpha is None} & {c.task for c in cells if c.alpha is not None}:

@@ -10,13 +10,15 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 import interv
+from interv.engine.loading import explained
+from interv.study.config import Cell
 from interv.tasks.images import content_key
 from interv.tasks.splits import NAMES, Splits
-from interv.theory.settings import Settings
+from interv.tasks.task import Task
 
 _MEASURING = ("hooks", "tasks", "interventions", "engine", "theory", "report/document.py")
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
-_CHOOSING = ("target", "confirm")  # settings that act on an episode's measurements, and do not change them
+CHOOSING = ("target", "confirm")  # settings that act on an episode's measurements, and do not change them
 
 
 def _digest(value: object) -> str:
@@ -43,13 +45,17 @@ def revision(model: str) -> str:
     """A hub model's commit, or a hash of a model folder's files."""
     if (folder := Path(model)).is_dir():
         return _files(folder, [path for path in folder.iterdir() if path.suffix in _MODEL_FILES])
-    return Path(hf_hub_download(model, "config.json")).parent.name
+    with explained(model):
+        return Path(hf_hub_download(model, "config.json")).parent.name
 
 
-def episode_key(splits: Splits, settings: Settings, *, revision: str, device: str, dtype: str) -> str:
+def episode_key(cell: Cell, splits: Splits, *, revision: str, device: str, dtype: str) -> str:
     examples = [
         [[e.input, e.output, e.answers, e.options, e.image and content_key(e)] for e in getattr(splits, name)]
         for name in ("demos", *NAMES)
     ]
-    measured = {name: value for name, value in asdict(settings).items() if name not in _CHOOSING}
-    return _digest([examples, measured, revision, device, dtype, software()])
+    measured = {name: value for name, value in asdict(cell.settings).items() if name not in CHOOSING}
+    options = None
+    if isinstance(cell.source, Task) and cell.settings.scoring == "options":
+        options = sorted({example.output for example in cell.source})
+    return _digest([examples, options, measured, revision, device, dtype, software()])

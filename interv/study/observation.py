@@ -31,6 +31,7 @@ class Observation:
     queries: int  # in the test split
     test: dict[str, Score]  # zero_shot, explicit, each family and each control
     validation: dict[str, Standing]  # by family, the most accurate first
+    followed: list[str]  # the families whose edit has a follow-up vector; the controls have local_conditional's
     prompt_bytes: int
     evidence: Evidence
 
@@ -57,9 +58,9 @@ class Observation:
             for name in (*leaders, *ranked)
         }
         seed, evidence = episode["settings"]["seed"], Evidence(**episode["evidence"])
-        return cls(
-            episode["key"], model, task, alpha, seed, episode["n"], test, validation, episode["prompt_bytes"], evidence
-        )
+        followed = [name for name, family in families.items() if family["follow_up"]]
+        named = episode["key"], model, task, alpha, seed
+        return cls(*named, episode["n"], test, validation, followed, episode["prompt_bytes"], evidence)
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "Observation":

@@ -31,6 +31,11 @@ def _best(each: Observation) -> str:
     return max(FAMILIES, key=lambda name: (each.test[name].accuracy, -each.validation[name].bytes))
 
 
+def _regret(each: Observation, family: str) -> float:
+    """Demonstrations can beat every family, and that must not pay for a poor pick elsewhere."""
+    return 100 * max(0, each.test[_best(each)].accuracy - each.test[family].accuracy)
+
+
 def _bytes(each: Observation, family: str) -> int:
     return each.prompt_bytes if family == EXPLICIT else each.validation[family].bytes
 
@@ -47,22 +52,22 @@ def selector(observations: Sequence[Observation], calibration: Calibration, targ
         return {
             "Right": Estimate(right.value, right.interval, right.n),
             "Abstentions": count(sum(policy(each) == EXPLICIT for each in group), group),
-            "Regret, points": average(group, lambda e: 100 * (e.test[_best(e)].accuracy - e.test[policy(e)].accuracy)),
+            "Regret, points": average(group, lambda each: _regret(each, policy(each))),
             "Cost, kB": average(group, lambda each: _bytes(each, policy(each)) / 1000),
         }
 
     policies: dict[str, Policy] = {
         "The rule": lambda each: pick(each, calibration, target, confirm=False),
         "The rule, confirmed": lambda each: pick(each, calibration, target, confirm=True),
-        "The best on validation": lambda each: each.strongest(),
-        "The best on test": _best,
+        "The best family on validation": lambda each: each.strongest(),
+        "The best family on test": _best,
     }
     policies |= {f"Always {name}": lambda _, name=name: name for name in (*FAMILIES, EXPLICIT)}
     note = (
         f"On the {len(group)} natural episodes that gain {CLEAR_GAIN * 100:.0f} points or more. A pick is right if its "
         f"test recovery reaches {target:g}, or if it abstains and no family's does. Regret is the accuracy given up "
-        "against the best family on test, which no user could know. Cost is what is stored: the edit or, on "
-        "abstaining, the demonstrations' keys and values."
+        "against the best family on test, which no user could know, and is never below 0. Cost is what is stored: the "
+        "edit or, on abstaining, the demonstrations' keys and values. The share that is right has Wilson's interval."
     )
     columns = {"Right": PERCENT, "Abstentions": WHOLE, "Regret, points": "{:.1f}", "Cost, kB": WHOLE}
     yield Table("The selector", note, columns, {name: row(policy) for name, policy in policies.items()})

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 
 from interv.engine.features import ImageStore
-from interv.engine.loading import load_processor, load_weights, placement
+from interv.engine.loading import load_processor, load_weights, placement, require_weights
 from interv.progress import Stages
 from interv.study.config import Cell, Config, located
 from interv.study.episodes import Episodes
 from interv.study.keys import episode_key, revision, software
 from interv.study.observation import Observation
+from interv.tasks.splits import Splits
+from interv.tasks.task import Task
 from interv.theory.diagnose import run_episode
-from interv.theory.episode import plan_episode
+from interv.theory.episode import Episode, plan_episode
 from interv.theory.rule import Calibration
 from interv.theory.run import Run
 
@@ -55,8 +57,17 @@ class Runner:
         if device.type == "cuda" and config.device in (None, "cuda"):
             device = torch.device("cuda", self.share.local_rank % torch.cuda.device_count())
         self.device, self.calibration = device, calibration
-        self.processor, self.revision = cache(load_processor), cache(revision)
+        self.processor, self.revision = cache(self._processor), cache(revision)
         self.keys: dict[str, str] = {}  # by a cell's name
+
+    def _processor(self, model: str) -> tuple[Any, Any]:
+        require_weights(model, self.revision(model))
+        return load_processor(model, self.revision(model))
+
+    def episode(self, cell: Cell, splits: Splits) -> Episode:
+        """A file's options are all its outputs, and not only those that were drawn."""
+        task = cell.source if isinstance(cell.source, Task) else splits
+        return plan_episode(*self.processor(cell.model), task, cell.settings)
 
     def saved(self, cell: Cell) -> bool:
         key = self.keys[str(cell)]
@@ -74,31 +85,34 @@ class Runner:
 
     def plan(self) -> None:
         """Find every episode's key, and raise if one could not be run. No weights are loaded."""
+        firsts: dict[str, Cell] = {}
         with self.stages.stage(f"Checking {len(self.config.cells)} episodes"):
             for done, cell in enumerate(self.config.cells):
                 with located(cell):
-                    splits, loaded = cell.splits(), self.processor(cell.model)
+                    splits = cell.splits()
                     place = {
                         "revision": self.revision(cell.model),
                         "device": self.device.type,
                         "dtype": str(self.dtype),
                     }
-                    self.keys[str(cell)] = episode_key(splits, cell.settings, **place)
+                    key = self.keys[str(cell)] = episode_key(cell, splits, **place)
+                    if (first := firsts.setdefault(key, cell)) is not cell:
+                        raise IntervError(f"It is the same episode as {first}, and would count twice. Remove one.")
                     if not self.saved(cell):
-                        plan_episode(*loaded, splits, cell.settings)
+                        self.episode(cell, splits)
                 self.stages.advance(done / len(self.config.cells))
 
     def run(self) -> None:
         pending = [cell for cell in self.share.of(self.config.cells) if not self.saved(cell)]
         self.stages.say(f"{len(pending)} to run" + f" in process {self.share.rank}" * (self.share.processes > 1))
         for name, cells in groupby(enumerate(pending, start=1), lambda each: each[1].model):
-            config, processor = self.processor(name)
-            model = load_weights(name, config, device=str(self.device), dtype=self.config.dtype)
+            config, place = self.processor(name)[0], str(self.device)
+            model = load_weights(name, config, device=place, dtype=self.config.dtype, revision=self.revision(name))
             images: dict[tuple[int | None, bool], ImageStore] = defaultdict(ImageStore)
             for number, cell in cells:
                 start, key = time.perf_counter(), self.keys[str(cell)]
                 with located(cell):
-                    episode = plan_episode(config, processor, cell.splits(), cell.settings)
+                    episode = self.episode(cell, cell.splits())
                     run = Run(
                         model, episode, Stages(shown=False), images[cell.settings.image_size, cell.settings.tiling]
                     )

@@ -21,6 +21,7 @@ from interv.study.observation import Observation
 from interv.study.runner import Runner
 from interv.study.table import Table, as_csv, long_form
 from interv.theory.rule import Calibration
+from interv.theory.search import FAMILIES
 
 FORMAT_VERSION = 1
 JSON = "study.json"
@@ -28,7 +29,8 @@ FILES = (JSON, "tables.md", "tables.csv", "episodes.csv", "figure3.svg", "figure
 
 _INTERVALS = (
     "Brackets hold 95% intervals, from 10,000 resamples of clusters: the episodes of one model, task and seed. A lone "
-    "episode has the interval of its own queries, and 2 to 4 clusters have none."
+    "episode has the interval of its own queries, and 2 to 4 clusters have none. Nor has a correlation that is "
+    "undefined in over 5% of the resamples."
 )
 
 
@@ -40,6 +42,10 @@ class Study:
     target: float
     calibration: Calibration
     provenance: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if not self.observations:
+            raise IntervError("A study needs at least one episode, and these observations are empty.")
 
     @cached_property
     def tables(self) -> dict[str, Table]:
@@ -77,6 +83,7 @@ class Study:
                 named[name] = picks.pick(each, self.calibration, self.target, confirm=confirm)
             for measure in ("accuracy", "recovery"):
                 named |= {f"{run}_test_{measure}": getattr(score, measure) for run, score in each.test.items()}
+            named |= {f"{family}_follow_up": int(family in each.followed) for family in FAMILIES}
             return named | asdict(each.evidence)
 
         rows = list(map(row, self.observations))

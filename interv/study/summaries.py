@@ -61,12 +61,17 @@ def compactness(observations: Group) -> Table:
             "Random reconstruction": average(group, lambda each: each.evidence.random_reconstruction),
             "Oracle recovery": _score(group, "oracle", "recovery"),
             "Random recovery": _score(group, "random", "recovery"),
+            "With a follow-up": count(sum("local_conditional" in each.followed for each in group), group),
         }
 
     groups = _grouped(observations, lambda e: e.task if e.alpha is None else f"{e.task}, α = {e.alpha:g}")
     rows = {name: row(group) for name, group in groups.items()}
-    columns = dict.fromkeys(next(iter(rows.values())), NUMBER) | _COUNTS | {"Effective rank": "{:.1f}"}
-    note = f"At the site and contrast of each episode's local conditional edit. {_RECOVERY}"
+    columns = dict.fromkeys(next(iter(rows.values())), NUMBER) | _COUNTS
+    columns |= {"Effective rank": "{:.1f}", "With a follow-up": WHOLE}
+    note = (
+        "At the site and contrast of each episode's local conditional edit. Where that edit has a follow-up vector for "
+        f"the generated tokens, its oracle and random controls have it too. {_RECOVERY}"
+    )
     return Table("Table 1: compactness", note, columns, rows)
 
 
@@ -80,7 +85,11 @@ def sweeps(observations: Group) -> Iterator[Table]:
                 for run, label in _SWEPT.items()
                 if measure == "accuracy" or run not in ("zero_shot", EXPLICIT)
             }
-            note = f"All edits are at one site. Table 1 has the counts.{note}"
+            static, conditional = (sum(name in each.followed for each in group) for name in FAMILIES[:2])
+            note = (
+                f"Each edit is at one site. In {static} of the {len(group)} episodes the static one has a follow-up "
+                f"vector too, and in {conditional} the other four do. Table 1 has the counts.{note}"
+            )
             yield Table(f"Table 2: {measure} on {task}", note, dict.fromkeys(groups, form), rows)
 
 
@@ -91,4 +100,9 @@ def families(observations: Group) -> Table:
 
     rows = {name: row(group) for name, group in _grouped(observations, lambda each: each.task).items()}
     columns = _COUNTS | {"Zero-shot": PERCENT, "Explicit": PERCENT} | dict.fromkeys(FAMILIES, NUMBER)
-    return Table("Table 3: recovery by family", f"The two baselines are accuracies. {_RECOVERY}", columns, rows)
+    followed = sum(len(each.followed) for each in observations)
+    note = (
+        f"The two baselines are accuracies. {_RECOVERY} Of the {len(FAMILIES) * len(observations)} edits, {followed} "
+        "have a follow-up vector."
+    )
+    return Table("Table 3: recovery by family", note, columns, rows)

@@ -45,7 +45,7 @@ def _cell(estimate: Estimate, form: str) -> str:
 
 def _plain(text: str) -> str:
     """Users' names for tasks must not be read as markup. An underscore inside a word is none."""
-    return re.sub(r"([\\`*|<>\[\]&$~]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*|<>\[\]&$~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
@@ -54,7 +54,8 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
             return f"'{value}"  # a spreadsheet would run it
         return f"{value:.6g}" if isinstance(value, float) else value
 
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in rows)
+    # The writer quotes only the line breaks that its own rows end in, and a bare one would begin a new cell.
+    csv.writer(text := io.StringIO(), lineterminator="\r\n").writerows(map(cell, row) for row in rows)
     return text.getvalue()
 
 

@@ -56,7 +56,7 @@ def run_episode(run: Run, calibration: Calibration) -> Diagnosis:
             best["local_static"].recipe,
             best["local_conditional"].recipe,
             oracle_recovery=run.oracle_recovery(best["local_conditional"].recipe),
-            answer_sharedness=answer_sharedness(run.traces, run.protocol.contrasts[0]),
+            answer_sharedness=answer_sharedness(run.traces),
             kappa=dispersion(torch.tensor(list(support.values()))),
             g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
         )

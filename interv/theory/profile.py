@@ -80,23 +80,29 @@ def site_profile(
     return rows
 
 
-def site_diagnostics(traces: Traces, *, seed: int = 0, protocol: str = Settings.protocol) -> list[SiteDiagnostics]:
+def site_diagnostics(traces: Traces, *, seed: int | None = None, protocol: str | None = None) -> list[SiteDiagnostics]:
     """A row for each traced site and contrast. It needs no model, so the rows have no recoveries or noise floor.
 
-    Traces from a diagnosis keep their splits. Other queries are cut into thirds: estimation, predictor and held out.
+    Traces from a diagnosis keep their splits, seed and protocol. Other queries are cut into thirds: estimation,
+    predictor and held out.
     """
-    settings = Settings(seed=seed, protocol=protocol)
+    given = {name: value for name, value in (("seed", seed), ("protocol", protocol)) if value is not None}
+    settings = Settings(**traces.settings | given)
     if (third := len(next(iter(traces.explicit.values()))) // 3) < SMALLEST:
         raise IntervError(f"Diagnostics need at least {3 * SMALLEST} queries. Trace more.")
     estimation, predictor = (traces.splits.get(name, third) for name in ("estimation", "predictor"))
     fitter = Fitter(traces, estimation=estimation, predictor=predictor, seed=settings.seed)
     # Every prompt ends with the same token, so the first block's input holds no change.
     sites = [site for site in traces.explicit if not site.has_keys and site != Site("resid_pre", 0)]
-    return site_profile(fitter, sites, PROTOCOLS[protocol].predictors[0], lambda _: None, {})
+    return site_profile(fitter, sites, PROTOCOLS[settings.protocol].predictors[0], lambda _: None, {})
 
 
-def answer_sharedness(traces: Traces, contrast: str = "total") -> float | None:
-    """Sharedness as the answers' logits see it, from 0 to 1. None if all answers begin with the same token."""
+def answer_sharedness(traces: Traces, contrast: str | None = None) -> float | None:
+    """Sharedness as the answers' logits see it, from 0 to 1. None if all answers begin with the same token.
+
+    The contrast is by default the first of the traces' protocol.
+    """
+    contrast = contrast or PROTOCOLS[Settings(**traces.settings).protocol].contrasts[0]
     if (answers := traces.answers) is None or contrast not in CONTRASTS:
         raise IntervError('Answer sharedness needs traces that a study saved, and the contrast "total" or "mapping".')
     other = answers.zero_shot if contrast == "total" else answers.counterfactual

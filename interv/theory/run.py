@@ -53,7 +53,8 @@ class Run:
         traced = [Site("resid_pre", 0), *self.sites, *self.layers]
         traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, traced, all_keys=False)
         sizes = {name: len(getattr(splits, name)) for name in NAMES if name != "test"}
-        self.traces = replace(traces, splits=sizes, answers=answer_logits(engine, traces, queries))
+        settings = {"seed": self.settings.seed, "protocol": self.settings.protocol}
+        self.traces = replace(traces, splits=sizes, settings=settings, answers=answer_logits(engine, traces, queries))
         contexts = self.traces.explicit, self.traces.counterfactual, self.traces.zero_shot
         if not all(states.isfinite().all() for context in contexts for states in context.values()):
             raise IntervError(
@@ -126,10 +127,8 @@ class Run:
         return torch.cat([searched, self.confirm([self.fitter.build(recipe) for recipe in recipes])], dim=1)
 
     def recovery(self, correct: Bool[Tensor, " query"], start: int = 0) -> float | None:
-        """On the validation queries from `start`. Whether there is a gain to recover is judged on all of them."""
-        if statistics.recovery(self.baselines[1], *self.baselines) is None:
-            return None
-        return statistics.floored_recovery(correct, *(marks[start : start + len(correct)] for marks in self.baselines))
+        """On the validation queries from `start`."""
+        return statistics.part_recovery(correct, *self.baselines, start=start)
 
     def screened_recovery(self, recipe: Recipe) -> float | None:
         """On the screening queries; None if the recipe was not tried."""

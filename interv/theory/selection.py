@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from interv.theory.results import EXPLICIT, Evidence, Selection
 from interv.theory.rule import Calibration
-from interv.theory.search import ROUTING
+from interv.theory.search import FAMILIES, ROUTING
 from interv.theory.settings import BEST, Settings
 
 
@@ -32,7 +32,7 @@ def select(
     if (most := families[strongest].recovery) is None:
         return Selection(EXPLICIT, "no_gain", EXPLICIT, [], {})
     # Routing is sized to match a conditional edit, and is slower to apply than any additive one.
-    by_cost = sorted(families, key=lambda name: (name == ROUTING, families[name].bytes))
+    by_cost = sorted(families, key=lambda name: (name == ROUTING, families[name].bytes, FAMILIES.index(name)))
     wanted = float(Settings.target if target == BEST else target)
     candidates, predicted = calibration.candidates(evidence), calibration.predicted(evidence)
     pick = next((name for name in by_cost if name in candidates and predicted[name] >= wanted), EXPLICIT)

@@ -48,10 +48,15 @@ def recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> fl
     return float((ours.sum() - base.sum()) / gain) if gain / len(base) >= LEAST_GAIN else None
 
 
-def floored_recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> float:
-    """For a part of some queries that do show a gain: where the part's own is under 5 points, it counts as 5."""
+def part_recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike, *, start: int) -> float | None:
+    """Of an edit that was marked on some of the queries, from `start`, against the gain on all of them.
+
+    A part's own gain can be near 0 by chance, and one lucky answer would then recover all of it.
+    """
     ours, base, theirs = (np.asarray(each, dtype=float) for each in (edited, zero_shot, explicit))
-    return float((ours.sum() - base.sum()) / max(theirs.sum() - base.sum(), LEAST_GAIN * len(base)))
+    if recovery(theirs, base, theirs) is None:
+        return None
+    return float((ours - base[start : start + len(ours)]).sum() * len(base) / ((theirs - base).sum() * len(ours)))
 
 
 def recovery_interval(

@@ -153,7 +153,7 @@ def test_saved_traces_come_back_whole(family, counterfactuals, tmp_path):
         torch.testing.assert_close(getattr(loaded, name), getattr(traces, name), rtol=0, atol=0)
     assert list(loaded.explicit) == list(traces.explicit)
     assert {n: keys.tolist() for n, keys in loaded.keys.items()} == {n: k.tolist() for n, k in traces.keys.items()}
-    assert loaded.counterfactual_demos == traces.counterfactual_demos
+    assert (loaded.queries, loaded.counterfactual_demos) == (list(task[3:]), traces.counterfactual_demos)
     with pytest.raises(iv.IntervError, match="not an interv intervention"):
         iv.load(path)
     path.write_bytes(path.read_bytes().replace(traces.explicit[sites[0]][0].numpy().tobytes(), bytes(4 * zoo.WIDTH)))

@@ -39,7 +39,7 @@ def observation(seed, recoveries, *, alpha=None, task="task", gain=0.5, validati
     if gain < 0.05:
         test = {name: replace(score, recovery=None, recovery_interval=None) for name, score in test.items()}
     found = standings(validation or recoveries)
-    return Observation(f"key{seed}", "model", task, alpha, seed, 40, test, found, 100_000, evidence(**diagnostics))
+    return Observation(f"key{seed}", "model", task, alpha, seed, 40, test, found, [], 100_000, evidence(**diagnostics))
 
 
 def study(observations):

@@ -13,10 +13,13 @@ from tests.study.cases import evidence, observation, study
 @pytest.mark.parametrize(
     ("values", "wanted", "expected"),
     [
-        ([1, 2, 4, 5], [0, 0, 1, 1], 3),
-        ([1, 2, None, 4], [0, 1, 0, 1], 1.5),
-        ([1, 2, 3], [1, 1, 1], None),
-        ([1, 2, 3], [1, 1, 0], None),
+        (range(10), [0] * 4 + [1] * 6, 3.5),
+        ([None, *range(10)], [1] + [0] * 7 + [1] * 3, 6.5),
+        (range(10), [1] * 10, None),
+        (range(10), [0] * 10, None),
+        (range(10), [1] * 5 + [0] * 5, None),
+        ([1] * 10, [0, 1] * 5, None),
+        ([1, 2, 4, 5], [0, 0, 1, 1], None),  # one order in six does this
         ([None], [1], None),
     ],
 )
@@ -24,8 +27,10 @@ def test_a_threshold_parts_the_episodes(values, wanted, expected):
     assert threshold(values, wanted) == expected
 
 
-def test_a_family_that_never_sufficed_needs_more_than_was_seen():
-    assert 3 < threshold([1, 2, 3], [0, 0, 0]) < 3.001
+@pytest.mark.parametrize("rate", [0.1, 0.4, 0.8])
+def test_noise_seldom_gets_a_threshold(rate):
+    draws = np.random.default_rng(0).random((100, 2, 40))
+    assert sum(threshold(values, chance < rate) is not None for values, chance in draws) <= 8
 
 
 def world(seed, alpha):

@@ -1,5 +1,6 @@
 """Studies of tiny models, from the configuration file to the tables."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -31,6 +32,7 @@ def made(tmp_path_factory):
     for name, parts in (("model", planted.build()), ("vlm", zoo.build("idefics3")), ("bert", zoo.build("bert"))):
         for part in parts:
             part.save_pretrained(home / name)
+    shutil.copytree(home / "model", home / "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
     (home / "task.csv").write_text("input,output\n" + "".join(f"{e.input},{e.output}\n" for e in planted.task()))
     (home / "whole.toml").write_text(WHOLE)
     subprocess.run([sys.executable, *COMMAND, "out"], cwd=home, env=ONE_THREAD, check=True)
@@ -77,7 +79,8 @@ def test_an_episode_is_the_diagnosis_with_its_settings(home):
 
     traces = iv.Traces.load(f"out/traces/{each.key}.safetensors")
     assert iv.answer_sharedness(traces) == pytest.approx(each.evidence.answer_sharedness)
-    rows = iv.site_diagnostics(traces, seed=1)
+    assert {query.input for query in traces.queries[-6:]} == {query.input for query in report.splits.validation}
+    rows = iv.site_diagnostics(traces)
     for ours, theirs in zip(rows, report.diagnostics, strict=True):
         expected = replace(theirs, static_recovery=None, conditional_recovery=None)
         assert vars(ours) == pytest.approx(vars(expected), abs=1e-3)
@@ -180,6 +183,19 @@ def test_changed_code_is_run_again(home, no_weights, monkeypatch):
         run(TOP + TASK)
 
 
+def test_options_are_all_of_a_files_outputs(home):
+    with Path("task.csv").open("a") as file:
+        file.write("a new input,cold\n")
+    text = TOP + TASK + 'scoring = "options"'
+    keys = []
+    for output in ("cold", "hot"):
+        _rewrite("task.csv", "input,cold", f"input,{output}")
+        keys.append(run(text).observations[0].key)
+        episode = json.loads(Path(f"out/episodes/{keys[-1]}.json").read_text())
+        assert output in episode["prompt"]["options"] and "a new input" not in str(episode["splits"])
+    assert keys[0] != keys[1]
+
+
 def test_the_papers_configuration_has_the_papers_episodes(home):
     for name in ("vqav2", "gqa", "okvqa", "cvqa"):
         Path(f"{name}.jsonl").write_text('{"input": "a", "output": "b"}')
@@ -214,6 +230,9 @@ def test_a_picture_is_encoded_once_for_all_episodes(home, monkeypatch):
         (TOP + TASK + "episodes = 1_000_000_000", "at most 100,000"),
         (TOP + TASK + "columns = { input = 3 }", "columns maps"),
         (TOP + TASK + TASK, "listed twice"),
+        (TOP + TASK + TASK + 'name = "again"', "would count twice"),
+        (TOP + TASK + TASK + "seed = 1\nshots = 5", "pooled as 'task'"),
+        (TOP + TASK + 'seed = 9\nmodels = ["model", "weightless"]', "has no model.safetensors"),
         (TOP + TASK + SCENES + 'name = "task"', "both named"),
         (TOP + "target = 65\n" + TASK, "0.65 for 65%"),
         (TOP + 'dtype = "int8"\n' + TASK, "Unknown dtype"),
@@ -221,8 +240,8 @@ def test_a_picture_is_encoded_once_for_all_episodes(home, monkeypatch):
         (TOP + TASK + 'seed = 9\n[[tasks]]\nfile = "lost.csv"', "task 2: .*does not exist"),
         (TOP + TASK + 'seed = 9\nmodels = ["model", "./lost"]', "Cannot load"),
         (TOP + TASK + 'seed = 9\nmodels = ["model", "bert"]', "encoder"),
-        (TOP + TASK + "seed = 9\n" + TASK + "shots = 200", "Too few examples"),
-        (TOP + TASK + "seed = 9\n" + TASK + "shots = 100", "context window"),
+        (TOP + TASK + "seed = 9\n" + TASK + 'name = "b"\nshots = 200', "Too few examples"),
+        (TOP + TASK + "seed = 9\n" + TASK + 'name = "b"\nshots = 100', "context window"),
         (TOP + TASK + "seed = 9\n" + SCENES.replace("vlm", "model"), "only text can be read"),
         (TOP + SCENES.replace("0, 1", "0, 2"), "alpha is a fraction"),
     ],

@@ -72,9 +72,9 @@ def test_picks_are_marked_on_test():
     ]
     rows = study(episodes).tables["The selector"].rows
     found = {name: [each.value for each in row.values()] for name, row in rows.items()}
-    assert found["The rule"] == pytest.approx([0.5, 1, (10 + 30 - 40 + 0) / 4, 103 / 4])
-    assert found["The rule, confirmed"] == pytest.approx([0.75, 1, (10 + 0 - 40 + 0) / 4, 107 / 4])
-    assert found["The best on test"] == pytest.approx([0.5, 0, 0, 12 / 4])
+    assert found["The rule"] == pytest.approx([0.5, 1, (10 + 30 + 0 + 0) / 4, 103 / 4])
+    assert found["The rule, confirmed"] == pytest.approx([0.75, 1, (10 + 0 + 0 + 0) / 4, 107 / 4])
+    assert found["The best family on test"] == pytest.approx([0.5, 0, 0, 12 / 4])
     assert found["Always local_static"][0] == 0.25
     assert found["Always explicit"][:2] == [0.5, 4]
     assert replace(study(episodes), target=0.5).tables["The selector"].rows["The rule, confirmed"]["Right"].value == 1
@@ -109,3 +109,24 @@ def test_users_text_stays_text(tmp_path):
         assert f"'{text}" in cells and text not in cells
     assert r"=1+1 \| \<b\>x\</b\>" in (tmp_path / "tables.md").read_text()
     assert text.rpartition("/")[2] in "".join(ElementTree.parse(tmp_path / "figure3.svg").getroot().itertext())
+
+
+def test_a_line_break_in_a_name_begins_no_cell_and_underscores_no_emphasis(tmp_path):
+    names = "a\r=1+1", "b\n=1+1", "__init__", "one_two"
+    study(observation(0, [1] * 5, task=name) for name in names).save(tmp_path)
+    with (tmp_path / "episodes.csv").open(newline="") as file:
+        assert tuple(row["task"] for row in csv.DictReader(file)) == names
+    assert all(each in (tmp_path / "tables.md").read_text() for each in (r"\_\_init\_\_", "one_two"))
+
+
+def test_follow_ups_are_counted():
+    each = observation(0, [1] * 5, alpha=0)
+    tables = study([each, replace(each, seed=1, followed=["local_conditional", "routing"])]).tables
+    assert tables["Table 1: compactness"].rows["task, α = 0"]["With a follow-up"].value == 1
+    assert "In 0 of the 2 episodes the static" in tables["Table 2: recovery on task"].note
+    assert "Of the 10 edits, 2 have" in tables["Table 3: recovery by family"].note
+
+
+def test_a_study_of_nothing_is_refused():
+    with pytest.raises(iv.IntervError, match="at least one episode"):
+        study([])

@@ -49,6 +49,11 @@ def test_the_rule_takes_the_cheapest_candidate_predicted_to_suffice(predicted, d
         assert (found.rule, found.family, found.reason) == (expected, expected, "rule")
 
 
+def test_equal_costs_go_to_the_simpler_family_in_any_order():
+    tied = dict.fromkeys(reversed(FAMILIES), Standing(1, 1, 1, 1))
+    assert pick(tied).family == pick(tied, confirm=False).family == STATIC
+
+
 def test_a_prediction_does_not_leave_the_calibrated_range():
     predicted = [pick(oracle_recovery=value).predicted[STATIC] for value in (-3, 0.7, 9, None)]
     assert predicted == pytest.approx([0, 0.7, 1, 0.5])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from interv.theory.statistics import accuracy, recovery, recovery_interval
+from interv.theory.statistics import accuracy, part_recovery, recovery, recovery_interval
 
 
 def marks(right, n):
@@ -28,6 +28,13 @@ def test_copies_of_a_query_do_not_narrow_the_interval(right):
 )
 def test_recovery_is_not_clipped_and_needs_five_points(edited, zero_shot, explicit, expected):
     assert recovery(*(marks(right, 100) for right in (edited, zero_shot, explicit))) == expected
+
+
+def test_one_lucky_answer_in_a_half_without_a_gain_confirms_nothing():
+    zero_shot, explicit = marks(0, 40), marks(8, 40)
+    assert part_recovery(marks(1, 20), zero_shot, explicit, start=20) == 0.25
+    assert part_recovery(explicit, zero_shot, explicit, start=0) == 1
+    assert part_recovery(marks(9, 20), zero_shot, marks(1, 40), start=0) is None
 
 
 @pytest.mark.parametrize("edited", [0, 20])
