@@ -1,18 +1,23 @@
 """The `interv` command. Torch is imported only once the arguments and the task file have passed."""
 
-import io
 import json
-import re
-import signal
-import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import interv as iv
+from interv.command import (
+    Columns,
+    Device,
+    Dtype,
+    column_map,
+    command,
+    read_queries,
+    require_new,
+    run_command,
+    unescaped,
+)
 from interv.errors import IntervError
 from interv.files import write_atomically
 from interv.report import folder
@@ -22,18 +27,7 @@ from interv.theory.settings import BEST, Settings
 
 BUILT_IN = "scenes"
 
-app = typer.Typer(
-    help="Find out whether an edit to a model's activations can replace its demonstrations.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Columns = Annotated[
-    list[str] | None, Option(metavar="OURS=YOURS", help="Map a column, as in input=question. Repeatable.")
-]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+app = command("Find out whether an edit to a model's activations can replace its demonstrations.")
 
 
 @app.command()
@@ -75,7 +69,7 @@ def diagnose(
         queries=queries,
         target=_target(target),
         confirm=confirm,
-        template=template and _unescaped(template),
+        template=template and unescaped(template),
         scoring=scoring,
         protocol=protocol,
         counterfactuals=counterfactuals,
@@ -87,7 +81,7 @@ def diagnose(
     elif alpha is not None:
         raise IntervError(f"--alpha goes with the built-in task, and {task} names a file or folder here. Remove it.")
     else:
-        examples = iv.Task.from_file(task, columns=_columns(column))
+        examples = iv.Task.from_file(task, columns=column_map(column))
     split(examples, shots=shots, queries=queries, seed=seed)  # refuses a task that is too small
     folder.require_writable(out)
 
@@ -122,14 +116,9 @@ def apply(
     dtype: Dtype = None,
 ) -> None:
     """Answer new queries with a saved intervention and no demonstrations. Prints one answer a line."""
-    if (queries is None) == (not query and image is None):
-        raise IntervError("Give the queries either as a file or with --query and --image.")
-    if queries is None:
-        asked = iv.Task(iv.Example(text, image=image) for text in query or [""])
-    else:
-        asked = iv.Task.from_file(queries, columns=_columns(column), labelled=False)
+    asked = read_queries(queries, query, image, column)
     if out is not None:
-        _require_new(out)
+        require_new(out)
     edit = iv.load(intervention / folder.INTERVENTION if intervention.is_dir() else intervention)
     if not (name := model or (edit.identity and edit.identity.name)):
         raise IntervError(f"{intervention} does not name its model. Give it with --model.")
@@ -168,18 +157,12 @@ def calibrate(
     out: Annotated[Path, Option(help="A new JSON file for the calibration.")],
 ) -> None:
     """Fit the selector's thresholds and predicted recoveries to a study's controlled episodes."""
-    _require_new(out)
+    require_new(out)
     calibration = iv.Study.load(study).calibrate()
     calibration.save(out)
     for name, threshold in calibration.thresholds.items():
         print(f"{name}: {'no threshold' if threshold is None else f'at least {threshold:.3f}'}")
     print(f"\nFitted to {sum(each['count'] for each in calibration.provenance['episodes'])} episodes. Saved as {out}")
-
-
-def _require_new(out: Path) -> None:
-    if out.exists():
-        raise IntervError(f"{out} exists. Choose another name for --out, or remove it.")
-    folder.require_writable(out.parent)
 
 
 def _target(text: str) -> float | str:
@@ -189,27 +172,5 @@ def _target(text: str) -> float | str:
         return text
 
 
-def _unescaped(template: str) -> str:
-    """Shells pass a backslash and an n where the user means a line break."""
-    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t", "\\": "\\"}[match[1]], template)
-
-
-def _columns(pairs: list[str] | None) -> dict[str, str]:
-    if bad := [pair for pair in pairs or () if "=" not in pair]:
-        raise IntervError(f"--column {bad[0]} needs our name and yours, as in --column input=question.")
-    return dict(pair.split("=", 1) for pair in pairs or ())
-
-
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-            app(arguments, prog_name="interv")
-    except (IntervError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    run_command(app, "interv", arguments)

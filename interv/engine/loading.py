@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
 
 from interv.errors import IntervError
-from interv.hooks.layouts import find_layouts
+from interv.hooks.layouts import find_layouts, is_dual_encoder
 
 Name = str | os.PathLike[str]
 
@@ -27,12 +27,24 @@ def explained(name: Name) -> Iterator[None]:
         raise IntervError(f"Cannot load {name}. Give a Hugging Face model name or a model folder. ({cause})") from error
 
 
+def _readers(config: Any) -> tuple[Any, Any]:
+    """The classes that load a model's processor and its weights."""
+    if is_dual_encoder(config):
+        return transformers.AutoProcessor, transformers.AutoModel
+    layout, vision = find_layouts(config)
+    if vision:
+        return transformers.AutoProcessor, transformers.AutoModelForImageTextToText
+    return (
+        transformers.AutoTokenizer,
+        transformers.AutoModelForCausalLM if layout.final_norm else transformers.AutoModel,
+    )
+
+
 def load_processor(name: Name, revision: str = "main") -> tuple[Any, Any]:
     """A model's config and its processor or tokenizer, without the weights."""
     with explained(name):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        reader: Any = transformers.AutoProcessor if find_layouts(config)[1] else transformers.AutoTokenizer
-        return config, reader.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return config, _readers(config)[0].from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def placement(device: str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype | str]:
@@ -61,10 +73,7 @@ def load_weights(
     dtype: torch.dtype | str | None = None,
     revision: str = "main",
 ) -> Any:
-    layout, vision = find_layouts(config)
-    reader: Any = transformers.AutoModelForCausalLM if layout.final_norm else transformers.AutoModel
-    if vision:
-        reader = transformers.AutoModelForImageTextToText
+    reader = _readers(config)[1]
     target, dtype = placement(device, dtype)
     safely = {"use_safetensors": True, "trust_remote_code": False}
     with explained(name):

@@ -30,6 +30,16 @@ AttentionInterface.register("interv", _supplied_attention)
 
 
 @contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Without dropout or gradients."""
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            if module.training:
+                stack.enter_context(replaced(module, "training", False))
+        yield
+
+
+@contextmanager
 def borrowed(anatomy: Anatomy) -> Iterator[None]:
     """The model to ourselves, without dropout or gradients."""
     with hold(anatomy) as session, ExitStack() as stack:
@@ -39,10 +49,7 @@ def borrowed(anatomy: Anatomy) -> Iterator[None]:
                 "Call it outside the with block; iv.predict and iv.sweep take interventions as arguments."
             )
         stack.enter_context(anatomy.base.register_forward_pre_hook(lambda *_: session.check_thread()))
-        for module in anatomy.model.modules():
-            if module.training:
-                stack.enter_context(replaced(module, "training", False))
-        with torch.no_grad():
+        with undisturbed(anatomy.model):
             yield
 
 

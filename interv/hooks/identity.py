@@ -28,13 +28,7 @@ class ModelIdentity:
         # Every matrix of a block, since a fine-tune may change any one of them alone.
         weights = {f"last_block.{name}": each for name, each in anatomy.blocks[-1].named_parameters() if each.ndim == 2}
         weights["embedding"] = anatomy.stack.get_input_embeddings().weight
-        # Quantised and offloaded weights cannot be compared, and are left out.
-        samples = {
-            name: _sample(weight)
-            for name, weight in weights.items()
-            if weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
-        }
-        config = anatomy.model.config
+        config, samples = anatomy.model.config, sample_weights(weights)
         return cls(config.name_or_path, config.model_type, len(anatomy.blocks), anatomy.hidden_size, samples)
 
     def __str__(self) -> str:
@@ -45,10 +39,7 @@ class ModelIdentity:
         other = ModelIdentity.of(anatomy)
         if (self.model_type, self.layers, self.width) != (other.model_type, other.layers, other.width):
             difference = "architecture"
-        elif not all(
-            np.allclose(self.weights[name], other.weights[name], rtol=ROUNDING, atol=1e-6)
-            for name in self.weights.keys() & other.weights.keys()
-        ):
+        elif not same_weights(self.weights, other.weights):
             difference = "weights"
         else:
             return
@@ -57,6 +48,19 @@ class ModelIdentity:
             f"{difference}. Use that model, or diagnose this one. To transfer it on purpose, load it with "
             "iv.load(path, any_model=True)."
         )
+
+
+def sample_weights(weights: dict[str, Tensor]) -> dict[str, list[float]]:
+    """Quantised and offloaded weights cannot be compared, and are left out."""
+    return {
+        name: _sample(weight.flatten(1))
+        for name, weight in weights.items()
+        if weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
+    }
+
+
+def same_weights(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> bool:
+    return all(np.allclose(ours[name], theirs[name], rtol=ROUNDING, atol=1e-6) for name in ours.keys() & theirs.keys())
 
 
 def _sample(weight: Tensor) -> list[float]:

@@ -32,6 +32,7 @@ class Layout:
     resid: Tap = Tap("")
     window: str | None = None  # the config attribute that holds the sliding window of every layer
     packable: bool = True  # causal, and tokens interact only through transformers' attention interface
+    padded: bool = False  # it was trained on full-length rows whose padding is not masked
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ BERT = Layout(
     k=Tap("attention.self.key"),
     packable=False,
 )
+CLIP_TEXT = replace(
+    LLAMA, blocks="encoder.layers", final_norm=None, heads=Tap("self_attn.out_proj", "input"), packable=False
+)
+SIGLIP_TEXT = replace(CLIP_TEXT, padded=True)
 
 
 def _idefics3_images(config: Any, size: int | None, tiling: bool) -> ImageOptions:
@@ -118,6 +123,7 @@ def _llava_next_images(config: Any, size: int | None, tiling: bool) -> ImageOpti
 IDEFICS3 = VisionLayout(stack="text_model", image_options=_idefics3_images)
 
 LAYOUTS: dict[str, Layout] = {"llama": LLAMA, "mistral": MISTRAL, "gpt2": GPT2, "bert": BERT}
+TEXT_TOWERS: dict[str, Layout] = {"clip_text_model": CLIP_TEXT, "siglip_text_model": SIGLIP_TEXT}
 VISION_LAYOUTS: dict[str, VisionLayout] = {
     "idefics3": IDEFICS3,
     "idefics2": VisionLayout(stack="text_model", image_options=_idefics2_images),
@@ -125,10 +131,17 @@ VISION_LAYOUTS: dict[str, VisionLayout] = {
 }
 
 
+def is_dual_encoder(config: Any) -> bool:
+    """Whether it has a tower for text and one for images, as CLIP does."""
+    return getattr(getattr(config, "text_config", None), "model_type", None) in TEXT_TOWERS
+
+
 def find_layouts(config: Any) -> tuple[Layout, VisionLayout | None]:
     """The layouts for a transformers config. It needs no weights, so a model can be refused before it loads."""
     vision = VISION_LAYOUTS.get(config.model_type)
     model_type = config.text_config.model_type if vision else config.model_type
+    if model_type in TEXT_TOWERS:
+        return TEXT_TOWERS[model_type], None
     if model_type not in LAYOUTS:
         raise IntervError(
             f"Unknown architecture {model_type!r}: interv has no layout for it. "

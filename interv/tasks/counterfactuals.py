@@ -24,7 +24,7 @@ def counterfactuals(
     if count and len(uses) < 2:
         raise IntervError(
             "Counterfactuals swap the demonstrations' outputs, so they need at least two distinct outputs. "
-            "Add a demonstration with another output, or pass counterfactuals=0."
+            "Add a demonstration with another output or, for a trace, pass counterfactuals=0."
         )
     outputs = sorted(uses)
     lengths, weights = np.array([length(output) for output in outputs]), np.array([uses[o] for o in outputs])

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -76,8 +76,25 @@ class Prompter:
 
     def prompts(self, demos: Sequence[Example], queries: Sequence[Example], *, room: int = 0) -> list[Prompt]:
         """One prompt a query. Raises unless each fits the context window with `room` tokens to spare."""
-        self._check([*demos, *queries])
         prompts = []
+        for prompt in self._written(demos, queries):
+            self.check_length(prompt, room=room)
+            prompts.append(prompt)
+        return prompts
+
+    def within(self, demos: Sequence[Example], query: Example, *, tokens: int, room: int) -> tuple[Prompt, int]:
+        """A prompt of at most `tokens`, with as many of the last demonstrations as fit, and how many those are."""
+        for start in range(len(demos) + 1):
+            prompt = next(self._written(demos[start:], [query]))
+            if len(prompt.ids) <= min(tokens, self.window - room):
+                break
+        self.check_length(prompt, room=room)
+        if len(prompt.ids) > tokens:
+            raise IntervError(f"{query.where} takes {len(prompt.ids)} tokens alone. Raise the budget of {tokens}.")
+        return prompt, len(demos) - start
+
+    def _written(self, demos: Sequence[Example], queries: Sequence[Example]) -> Iterator[Prompt]:
+        self.check([*demos, *queries])
         for start in range(0, len(queries), _AT_ONCE):
             chunk = queries[start : start + _AT_ONCE]
             texts = [self.text(demos, query) for query in chunk]
@@ -87,9 +104,7 @@ class Prompter:
                 shown = [example for example in (*demos, query) if example.image is not None]
                 turns = [self._turn(example, text) for example, text in zip(shown, rest, strict=True)]
                 parts = [np.array(self._lead(opening) + ids, dtype=np.int32), *(ids for ids, _ in turns)]
-                prompts.append(Prompt(np.concatenate(parts), tuple(picture for _, picture in turns), query))
-                self.check_length(prompts[-1], room=room)
-        return prompts
+                yield Prompt(np.concatenate(parts), tuple(picture for _, picture in turns), query)
 
     def offsets(self, demos: Sequence[Example], query: Example) -> np.ndarray:
         """[token, 2]: each token's span of characters in `text`. All that an image becomes has its placeholder's."""
@@ -238,7 +253,7 @@ class Prompter:
         tokens = (added | {self.image_token}) - {"", self.tokenizer.unk_token} | {self.tokenizer.eos_token} - {None}
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
-    def _check(self, examples: Sequence[Example]) -> None:
+    def check(self, examples: Sequence[Example]) -> None:
         for example in examples:
             if example.image is not None and not self.sees:
                 raise IntervError(

@@ -52,7 +52,7 @@ def plan_episode(
         template=default_template(config) if settings.template is None else settings.template,
         image_size=settings.image_size,
         tiling=settings.tiling,
-        options=_options(task, splits.queries, listed) if scoring == "options" else (),
+        options=shared_options(task, splits.queries, listed) if scoring == "options" else (),
     ).suited_to(examples)
     prompter = Prompter(config, processor, format)
     answers = [prompter.answer_ids(query, text, ended=True) for query in splits.queries for text in query.accepted]
@@ -66,7 +66,7 @@ def plan_episode(
     return Episode(task.name, settled, splits, swapped, prompter)
 
 
-def _options(task: Task, queries: list[Example], listed: bool) -> tuple[str, ...]:
+def shared_options(task: Task, queries: list[Example], listed: bool) -> tuple[str, ...]:
     """The options that all queries share, which a saved edit can then offer for new ones."""
     if listed:
         if without := [query for query in queries if not query.options]:

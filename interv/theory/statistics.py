@@ -41,6 +41,18 @@ def accuracy(correct: ArrayLike, clusters: Sequence[Hashable]) -> Accuracy:
     return Accuracy(float(value), (float(min(low, value)), float(max(high, value))), n)
 
 
+def mean_interval(values: ArrayLike, clusters: Sequence[Hashable], extremes: Interval) -> Interval:
+    """A Bayesian bootstrap over clusters. Half a cluster at each extreme makes it Jeffreys' interval on 0s and 1s."""
+    observed = np.column_stack([_by_cluster(each, clusters) for each in (values, np.ones(len(clusters)))])
+    patterns, counts = np.unique(observed, axis=0, return_counts=True)
+    prior = np.column_stack([extremes, [1, 1]]) * len(clusters) / len(observed)
+    shapes, random = [*counts, 0.5, 0.5], np.random.default_rng(0)
+    parts = [random.gamma(shapes, size=(RESAMPLES // 100, len(shapes))) @ [*patterns, *prior] for _ in range(100)]
+    low, high = np.quantile(np.divide(*np.vstack(parts).T), [0.025, 0.975])
+    value = np.divide(*observed.sum(axis=0))
+    return float(min(low, value)), float(max(high, value))
+
+
 def recovery(edited: ArrayLike, zero_shot: ArrayLike, explicit: ArrayLike) -> float | None:
     """The edit's share of the demonstrations' gain, not clipped. None if they gain under 5 points."""
     ours, base, theirs = (np.asarray(each, dtype=float) for each in (edited, zero_shot, explicit))

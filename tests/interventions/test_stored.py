@@ -7,7 +7,7 @@ import torch
 
 import interv as iv
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 RESID, HEAD = iv.Site("resid", 1), iv.Site("heads", 2, head=3)
 
 

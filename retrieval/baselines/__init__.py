@@ -1,0 +1,1 @@
+"""The retrievers that CoRA is compared with."""

@@ -1,0 +1,1 @@
+"""CoRA and CoRA-M: choosing layers, fitting a basis, and the index that results."""

@@ -1,0 +1,174 @@
+"""A CoRA index: built once, then searched, extended and saved."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from interv.errors import IntervError
+from interv.progress import Stages
+from interv.tasks.example import Example
+from retrieval.cora import storage
+from retrieval.cora.features import Features, as_seen
+from retrieval.cora.layers import Choice, choose_layers
+from retrieval.cora.settings import TEXT_ONLY, VARIANTS, Settings, Variant
+from retrieval.cora.space import Space, fit_space, measure
+from retrieval.encoder import Encoder, EncoderIdentity, as_encoder, check_lengths
+from retrieval.pool import Pool
+from retrieval.retriever import Ranking, Retriever, optional
+from retrieval.vectors import approximately_nearest, nearest
+
+_LINKS = 32  # of each example in the FAISS graph
+
+
+@dataclass(eq=False, repr=False)
+class Index(Retriever):
+    pool: Pool
+    vectors: np.ndarray  # [example, rank], of unit length
+    encoder: Encoder
+    settings: Settings
+    choice: Choice
+    space: Space
+    identity: EncoderIdentity
+    approximate: bool
+    _stored_graph: np.ndarray | None = None
+    _home: Path | None = None  # the files that it was last read from or written to
+
+    @classmethod
+    def build(cls, pool: Pool, encoder: Encoder, settings: Settings, stages: Stages) -> "Index":
+        settings = replace(settings, variant=settings.variant or ("full" if pool.keys["image"].any() else TEXT_ONLY))
+        variant = VARIANTS[str(settings.variant)]
+        _check(pool, encoder, settings, images=variant.searched or variant.conditions)
+        if not settings.truncate:
+            check_lengths(encoder.tokenizer, encoder.window, pool.examples, "output")
+        if settings.approximate:
+            optional("faiss", "faiss")
+        seen, features = as_seen(pool, variant), Features(encoder, variant, spill=settings.spill, chunk=settings.chunk)
+        with stages.stage("Choosing layers"):
+            choice = choose_layers(encoder, seen, settings, features.texts)
+            features.layers = choice.layers
+        with stages.stage(f"Encoding {len(pool):,} examples"):
+            moments = measure(seen, features, settings, stages.advance)
+        with stages.stage("Fitting the space"):
+            space = fit_space(moments, features, settings)
+            del moments
+        with stages.stage("Placing the examples"):
+            vectors = space.place(seen, features, stages.advance)
+        return cls(pool, vectors, encoder, settings, choice, space, encoder.identity(), settings.approximate)
+
+    @property
+    def layers(self) -> list[int]:
+        return self.choice.layers
+
+    @property
+    def retained_energy(self) -> dict[str, float | None] | None:
+        """With `energy=True`: of the index's basis, of one without conditioning, and of a random one."""
+        return self.space.retained_energy
+
+    @property
+    def _variant(self) -> Variant:
+        return VARIANTS[str(self.settings.variant)]
+
+    def _placed(self, pool: Pool, stages: Stages | None = None) -> np.ndarray:
+        features = Features(self.encoder, self._variant, spill=False, chunk=self.settings.chunk)
+        features.layers = self.layers
+        return self.space.place(pool, features, *([stages.advance] if stages else []))
+
+    def check(self, queries: Pool) -> None:
+        _check(queries, self.encoder, self.settings, images=self._variant.searched)
+
+    def rank(self, queries: Pool, k: int, barred: list[np.ndarray]) -> Iterable[Ranking]:
+        search = self.pool, self.vectors, self._placed(queries), k, barred
+        return approximately_nearest(*search, self._graph) if self._walks_graph else nearest(*search)
+
+    @property
+    def _walks_graph(self) -> bool:
+        return self.approximate and self.vectors.size > 0
+
+    @cached_property
+    def _graph(self) -> Any:
+        faiss = optional("faiss", "faiss")
+        if self._stored_graph is None:
+            graph = faiss.IndexHNSWFlat(self.vectors.shape[1], _LINKS, faiss.METRIC_INNER_PRODUCT)
+        else:
+            graph = faiss.deserialize_index(np.asarray(self._stored_graph))
+        graph.add(self.vectors[graph.ntotal :])
+        return graph
+
+    def add(self, examples: Iterable[Example], *, progress: bool = True) -> None:
+        """Place new examples in the space as it was fitted. Only they are encoded, and the old ones keep their ids."""
+        new, stages = Pool.labelled(examples), Stages(shown=progress)
+        self.check(new)
+        with stages.stage(f"Encoding {len(new):,} examples"):
+            vectors = self._placed(as_seen(new, self._variant), stages)
+        for row, key in enumerate(new.keys["query"]):
+            if len(old := self.pool.same_query(key)) and not self._variant.shuffled:
+                vectors[row] = self.vectors[old[0]]  # or rounding would break their tie
+        self.pool, self.vectors = self.pool + new, np.concatenate([self.vectors, vectors])
+        if "_graph" in vars(self):
+            self._graph.add(vectors)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """With its examples and copies of their images. An index that is there stays until this one is whole."""
+        fields = {
+            "settings": asdict(replace(self.settings, approximate=self.approximate)),
+            "choice": asdict(self.choice),
+            "strength": self.space.strength,
+            "retained_energy": self.space.retained_energy,
+            "encoder": asdict(self.identity),
+        }
+        arrays = {"vectors": self.vectors, "keys": self.pool.keys}
+        arrays |= {"mean": self.space.mean, "projection": self.space.projection}
+        if self._walks_graph:
+            arrays["graph"] = optional("faiss", "faiss").serialize_index(self._graph)
+        self._home = storage.write(Path(folder), fields, arrays, self.examples, replaces=self._home)
+
+    def plot(self, ax: Any = None) -> Any:
+        """The CKA of each pair of layers, with the chosen ones marked. Returns the matplotlib figure."""
+        from retrieval.cora.plot import plot_layers  # matplotlib is slow to import
+
+        return plot_layers(self.choice, ax)
+
+    def __repr__(self) -> str:
+        name = "CoRA" if self.settings.variant == TEXT_ONLY else f"CoRA-M ({self.settings.variant})"
+        return (
+            f"Index({name}, {self.settings.method} method, {len(self):,} examples, "
+            f"layers {', '.join(map(str, self.layers))} of {self.identity.name or 'an unnamed encoder'}, "
+            f"rank {self.vectors.shape[1]})"
+        )
+
+
+def _check(pool: Pool, encoder: Encoder, settings: Settings, *, images: bool) -> None:
+    if images:
+        encoder.check_images(pool, "an index of images")
+    if not VARIANTS[str(settings.variant)].searched:
+        pool.require("input", "an index that is searched by text")
+    if not settings.truncate:
+        check_lengths(encoder.tokenizer, encoder.window, pool.examples, "input")
+
+
+def load(
+    folder: str | os.PathLike[str],
+    encoder: Encoder | str | os.PathLike[str] | None = None,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+) -> Index:
+    """A saved index, mapped into memory. The encoder is by default the one that it names, and no other is accepted."""
+    fields, arrays, examples, home = storage.read(Path(folder))
+    try:
+        settings, identity = Settings(**fields["settings"]), EncoderIdentity(**fields["encoder"])
+        space = Space(arrays["mean"], arrays["projection"], fields["strength"], fields["retained_energy"])
+        pool, vectors, choice = Pool(examples, arrays["keys"]), arrays["vectors"], Choice(**fields["choice"])
+    except (KeyError, TypeError) as error:
+        raise storage.damaged(Path(folder), error) from error
+    if not (encoder := encoder or identity.name):
+        raise IntervError(f"The index in {folder} does not name its encoder. Pass the one that built it.")
+    loaded = as_encoder(encoder, device=device, dtype=dtype)
+    identity.require(loaded.identity())
+    graph = arrays.get("graph")
+    return Index(pool, vectors, loaded, settings, choice, space, identity, settings.approximate, graph, home)

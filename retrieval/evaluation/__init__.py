@@ -1,0 +1,1 @@
+"""How well a model answers with the demonstrations that a retriever picks."""
