@@ -45,6 +45,7 @@ class Plan:
             raise IntervError(f"Unknown retriever {self.name!r}. Use one of: {', '.join([CORA, *BASELINES])}.")
         if unknown := [option for option in self.options if option not in self.known]:
             raise IntervError(f"{self.name} has no option {unknown[0]!r}. It has: {', '.join(self.known) or 'none'}.")
+        Settings(truncate=self.options.get("truncate", False))
         if self.name == CORA:
             Settings(**{name: value for name, value in self.options.items() if name != "encoder"})
 
@@ -69,7 +70,7 @@ class Plan:
     def build(self, pool: Pool, stages: Stages, load: Callable[[Any], Encoder] = as_encoder) -> Retriever:
         options = dict(self.options)
         if "encoder" in self._parameters:
-            sees = pool.keys["image"].any() if self.name == CORA else self.name in ("rices-image", "mmices")
+            sees = pool.has_images if self.name == CORA else self.name in ("rices-image", "mmices")
             options["encoder"] = load(options.get("encoder") or default_encoder(images=sees))
         if self.name == CORA:
             return Index.build(pool, options.pop("encoder"), Settings(**options), stages)

@@ -103,6 +103,7 @@ def add(
     index: Folder,
     examples: Examples,
     encoder: SameEncoder = None,
+    truncate: Truncate = False,
     column: Columns = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -110,7 +111,7 @@ def add(
     """Add examples to an index, without encoding the old ones again."""
     new = iv.Task.from_file(examples, columns=column_map(column))
     require_place(index)
-    loaded = rt.load(index, encoder, device=device, dtype=dtype)
+    loaded = rt.load(index, encoder, truncate=truncate, device=device, dtype=dtype)
     loaded.add(new)
     loaded.save(index)
     print(f"{loaded}\nSaved in {index}")
@@ -128,6 +129,7 @@ def search(
     exclude_self: Annotated[bool, Option(help="Leave out examples with the query's own input and image.")] = False,
     out: Annotated[Path | None, Option(help="A new JSON Lines file, instead of printing.")] = None,
     encoder: SameEncoder = None,
+    truncate: Truncate = False,
     column: Columns = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -136,7 +138,9 @@ def search(
     wanted, k = read_queries(queries, query, image, column), whole("k", k)
     if out:
         require_new(out)
-    found = rt.load(index, encoder, device=device, dtype=dtype).search(wanted, k, exclude_self=exclude_self)
+    found = rt.load(index, encoder, truncate=truncate, device=device, dtype=dtype).search(
+        wanted, k, exclude_self=exclude_self
+    )
 
     def fields(example: iv.Example) -> dict[str, str]:
         return {"input": example.input} | ({"image": str(example.image)} if isinstance(example.image, Path) else {})

@@ -1,7 +1,8 @@
 """A frozen model that turns texts, and perhaps images, into features."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from PIL import Image
-from torch import nn
 
 from interv.engine.batching import Budget
 from interv.engine.kernels import fast_linear
@@ -29,6 +29,7 @@ from retrieval.pool import Pool, digest
 
 TEXT_ENCODER, IMAGE_ENCODER = "bert-base-uncased", "google/siglip-base-patch16-224"
 _PROBE = "Is Zoë's 12.5% Tokenizer the SAME (or not)?"
+_DRIFT = 0.1  # of a state's length, which another precision or device stays within
 _IMAGE_TOKENS = 256  # about what a picture costs, to count it against the token budget
 _AT_ONCE = 256  # texts in a call of the tokenizer, whose results take far more memory than the ids
 
@@ -40,22 +41,26 @@ class EncoderIdentity:
     name: str
     architecture: list[Any]
     tokens: list[int] = field(repr=False)  # of one sentence
+    state: list[float] = field(repr=False)  # its last layer's mean, which shows weights that cannot be sampled
     pixels: list[float] = field(repr=False)  # of one picture
     weights: dict[str, list[float]] = field(repr=False)  # samples of every matrix
 
     def require(self, other: "EncoderIdentity") -> None:
-        agrees = {
-            "architecture": self.architecture == other.architecture,
-            "weights": same_weights(self.weights, other.weights),
-            "tokenizer": self.tokens == other.tokens,
-            "image processor": len(self.pixels) == len(other.pixels)
-            and np.allclose(self.pixels, other.pixels, atol=0.02),
-        }
-        if differing := [part for part, same in agrees.items() if not same]:
-            raise IntervError(
-                f"This index was built with {self.name or 'another encoder'}, and {other.name or 'this one'} differs "
-                f"in its {differing[0]}. Use that encoder, or build the index again."
-            )
+        for part, same in self._agreement(other):
+            if not same:
+                raise IntervError(
+                    f"This index was built with {self.name or 'another encoder'}, and {other.name or 'this one'} "
+                    f"differs in its {part}. Use that encoder, or build the index again."
+                )
+
+    def _agreement(self, other: "EncoderIdentity") -> Iterator[tuple[str, bool]]:
+        yield "architecture", self.architecture == other.architecture
+        yield "tokenizer", self.tokens == other.tokens
+        yield "image processor", len(self.pixels) == len(other.pixels)
+        yield "image processor", np.allclose(self.pixels, other.pixels, atol=0.02)
+        yield "quantisation or adapters", len(self.weights) == len(other.weights)
+        yield "weights", same_weights(self.weights, other.weights)
+        yield "weights", math.dist(self.state, other.state) <= _DRIFT * math.hypot(*self.state)
 
 
 class Encoder:
@@ -64,10 +69,8 @@ class Encoder:
     With `remember`, every layer of all that it encodes is kept in a temporary file, for retrievers that share it.
     """
 
-    def __init__(
-        self, model: nn.Module, processor: Any, *, remember: bool = False, batch_tokens: int | None = None
-    ) -> None:
-        self.model: Any = model
+    def __init__(self, model: Any, processor: Any, *, remember: bool = False, batch_tokens: int | None = None) -> None:
+        self.model = model
         self.dual = is_dual_encoder(getattr(model, "config", None))
         self.anatomy = Anatomy(self.model.text_model if self.dual else model)
         self.tokenizer = getattr(processor, "tokenizer", processor)
@@ -98,6 +101,7 @@ class Encoder:
             str(Path(self.name).absolute()) if self.name and Path(self.name).is_dir() else self.name,
             [config.model_type, self.depth, config.hidden_size, config.num_attention_heads],
             self._ids([_PROBE])[0],
+            self._states([_PROBE], [self.depth - 1]).ravel().tolist(),
             pixels,
             sample_weights(matrices),
         )

@@ -12,7 +12,8 @@ class Memo:
     def __init__(self, encode: Callable[[list[Any]], np.ndarray]) -> None:
         self.encode = encode
         self._places: dict[int, int] = {}
-        self._file = tempfile.TemporaryFile(buffering=2**12)  # noqa: SIM115
+        self._pinned = 0
+        self._file: Any = tempfile.TemporaryFile(buffering=2**12)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def __call__(self, keys: Sequence[int], items: Sequence[Any]) -> np.ndarray:
@@ -33,5 +34,10 @@ class Memo:
         self._file.write(rows.data)
         self._places.update({key: start + place for place, key in enumerate(keys)})
 
+    def pin(self) -> None:
+        """What it holds now outlasts `forget`."""
+        self._pinned = len(self._places)
+
     def forget(self) -> None:
-        self._places.clear()
+        while len(self._places) > self._pinned:
+            self._places.popitem()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,31 @@ KEYS = np.dtype([(name, "<u8") for name in ("input", "output", "image", "query",
 
 def digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little")
+
+
+class Lazy(Sequence[Example]):
+    """Examples that are fetched one at a time."""
+
+    @abstractmethod
+    def fetch(self, row: int) -> Example: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = range(len(self))[index]
+        return list(map(self.fetch, rows)) if isinstance(rows, range) else self.fetch(rows)
+
+
+class Joined(Lazy):
+    """The first part may be on the disk, and is left there."""
+
+    def __init__(self, first: Sequence[Example], rest: Sequence[Example]) -> None:
+        self.first: Sequence[Example] = first.first if isinstance(first, Joined) else first
+        self.rest: list[Example] = [*(first.rest if isinstance(first, Joined) else ()), *rest]
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.rest)
+
+    def fetch(self, row: int) -> Example:
+        return self.first[row] if row < len(self.first) else self.rest[row - len(self.first)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +84,11 @@ class Pool:
         return len(self.keys)
 
     def __add__(self, other: "Pool") -> "Pool":
-        return Pool([*self.examples, *other.examples], np.concatenate([self.keys, other.keys]))
+        return Pool(Joined(self.examples, other.examples), np.concatenate([self.keys, other.keys]))
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.keys["image"].any())
 
     def take(self, rows: np.ndarray) -> "Pool":
         return Pool([self.examples[row] for row in rows.tolist()], self.keys[rows])
@@ -70,7 +100,8 @@ class Pool:
 
     def by_length(self) -> np.ndarray:
         """The rows in an order that only content decides, and that leaves little to pad."""
-        return np.lexsort((self.keys["example"], self.keys["query"], [len(each.input) for each in self.examples]))
+        lengths = np.array([len(each.input) for each in self.examples])
+        return np.lexsort((self.keys["example"], self.keys["query"], lengths))
 
     def same_query(self, key: int) -> np.ndarray:
         order, keys = self._queries

@@ -6,10 +6,11 @@ DATA holds SET/train.jsonl and SET/test.jsonl. A set that is already in OUT is n
 """
 
 import random
-import sys
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 import interv as iv
 import retrieval as rt
@@ -41,7 +42,8 @@ def run(data, name):
     )
 
 
-def main(data, out, names):
+def main(data: Path, out: Path, sets: Annotated[list[str] | None, typer.Argument()] = None):
+    names = sets or list(SETS)
     for name in names:
         if not (out / name / "comparison.json").exists():
             run(data, name).save(out / name)
@@ -57,4 +59,4 @@ def main(data, out, names):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:] or list(SETS))
+    typer.run(main)

@@ -6,10 +6,10 @@ DATA holds trec/train.jsonl and trec/test.jsonl.
 """
 
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
+import typer
 
 import interv as iv
 import retrieval as rt
@@ -24,7 +24,7 @@ RETRIEVERS = {
 }
 
 
-def main(data):
+def main(data: Path):
     train, queries = (iv.Task.from_file(data / f"trec/{name}.jsonl") for name in ("train", "test"))
     asked = {query.input for query in queries}
     pool = random.Random(0).sample([each for each in train if each.input not in asked], 3000)
@@ -44,4 +44,4 @@ def main(data):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    typer.run(main)

@@ -1,16 +1,17 @@
 """Time a whole CoRA build on 4,000 SST-5 examples against its peers, in one process.
 
-    python benchmarks/cora/speed.py DATA [float32 bfloat16 int8]
+    python benchmarks/cora/speed.py DATA
 
 DATA holds sst5/train.jsonl and sst5/dev.jsonl. The encoders are loaded before the clock starts.
 """
 
-import sys
 import time
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+import typer
 from sentence_transformers import SentenceTransformer
 
 import interv as iv
@@ -18,6 +19,7 @@ import retrieval as rt
 from retrieval.cora.layers import cka, representatives
 
 BERT, EXAMPLES, QUERIES, BATCH = "bert-base-uncased", 4000, 200, 32
+PRECISIONS = ["float32", "bfloat16", "int8"]
 TARGETS = {"the paper, transcribed": 2, "sentence-transformers": 1.25}
 
 
@@ -54,7 +56,7 @@ def transcription(model, tokenizer, pool):
     return x @ np.linalg.svd(fitted, full_matrices=False)[2][:256].T
 
 
-def main(data, precisions):
+def main(data: Path, precisions: Annotated[list[str], typer.Option("--precision")] = PRECISIONS):
     pool = list(iv.Task.from_file(data / "sst5/train.jsonl")[:EXAMPLES])
     queries, exact = iv.Task.from_file(data / "sst5/dev.jsonl")[:QUERIES], None
     for precision in precisions:
@@ -80,4 +82,4 @@ def main(data, precisions):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:] or ["float32", "bfloat16", "int8"])
+    typer.run(main)

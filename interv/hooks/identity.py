@@ -1,5 +1,6 @@
 """Telling one model from another, whatever its precision, device or folder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -50,7 +51,7 @@ class ModelIdentity:
         )
 
 
-def sample_weights(weights: dict[str, Tensor]) -> dict[str, list[float]]:
+def sample_weights(weights: Mapping[str, Tensor]) -> dict[str, list[float]]:
     """Quantised and offloaded weights cannot be compared, and are left out."""
     return {
         name: _sample(weight.flatten(1))

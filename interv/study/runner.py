@@ -13,6 +13,7 @@ import torch
 
 from interv.engine.features import ImageStore
 from interv.engine.loading import load_processor, load_weights, placement, require_weights
+from interv.errors import IntervError
 from interv.progress import Stages
 from interv.study.config import Cell, Config, located
 from interv.study.episodes import Episodes

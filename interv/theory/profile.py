@@ -1,6 +1,7 @@
 """The diagnostics of every site, on both contrasts."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -86,8 +87,8 @@ def site_diagnostics(traces: Traces, *, seed: int | None = None, protocol: str |
     Traces from a diagnosis keep their splits, seed and protocol. Other queries are cut into thirds: estimation,
     predictor and held out.
     """
-    given = {name: value for name, value in (("seed", seed), ("protocol", protocol)) if value is not None}
-    settings = Settings(**traces.settings | given)
+    given: dict[str, Any] = {"seed": seed, "protocol": protocol}
+    settings = Settings(**traces.settings | {name: value for name, value in given.items() if value is not None})
     if (third := len(next(iter(traces.explicit.values()))) // 3) < SMALLEST:
         raise IntervError(f"Diagnostics need at least {3 * SMALLEST} queries. Trace more.")
     estimation, predictor = (traces.splits.get(name, third) for name in ("estimation", "predictor"))

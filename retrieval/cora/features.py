@@ -27,6 +27,14 @@ class Features:
     def _outputs(self, texts: list[str]) -> np.ndarray:
         return self.encoder.texts(texts, self.layers if self.variant.layerwise else [self.encoder.depth - 1])
 
+    def pin_repeats(self, pool: Pool) -> None:
+        """Encoded twice, one output would get two vectors, and the fit would take their rounding for a direction."""
+        _, rows, counts = np.unique(pool.keys["output"], return_index=True, return_counts=True)
+        repeated = rows[counts > 1]
+        for start in range(0, len(repeated), self.chunk):
+            self._joined(pool.take(repeated[start : start + self.chunk]), self.outputs, "output", image=False)
+        self.outputs.pin()
+
     def chunks(self, pool: Pool) -> Iterator[tuple[np.ndarray, Pool]]:
         order = pool.by_length()
         for start in range(0, len(order), self.chunk):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,11 @@ class Index(Retriever):
     identity: EncoderIdentity
     approximate: bool
     _stored_graph: np.ndarray | None = None
-    _home: Path | None = None  # the files that it was last read from or written to
+    _seen: dict[Path, Path] = field(default_factory=dict)  # by folder, the files that it last read or wrote there
 
     @classmethod
     def build(cls, pool: Pool, encoder: Encoder, settings: Settings, stages: Stages) -> "Index":
-        settings = replace(settings, variant=settings.variant or ("full" if pool.keys["image"].any() else TEXT_ONLY))
+        settings = replace(settings, variant=settings.variant or ("full" if pool.has_images else TEXT_ONLY))
         variant = VARIANTS[str(settings.variant)]
         _check(pool, encoder, settings, images=variant.searched or variant.conditions)
         if not settings.truncate:
@@ -102,6 +102,8 @@ class Index(Retriever):
     def add(self, examples: Iterable[Example], *, progress: bool = True) -> None:
         """Place new examples in the space as it was fitted. Only they are encoded, and the old ones keep their ids."""
         new, stages = Pool.labelled(examples), Stages(shown=progress)
+        if new.has_images and not self.pool.has_images:
+            raise IntervError("These examples have images, and the index's have none. Build an index of their own.")
         self.check(new)
         with stages.stage(f"Encoding {len(new):,} examples"):
             vectors = self._placed(as_seen(new, self._variant), stages)
@@ -121,11 +123,11 @@ class Index(Retriever):
             "retained_energy": self.space.retained_energy,
             "encoder": asdict(self.identity),
         }
-        arrays = {"vectors": self.vectors, "keys": self.pool.keys}
-        arrays |= {"mean": self.space.mean, "projection": self.space.projection}
+        arrays = {"vectors": self.vectors, "mean": self.space.mean, "projection": self.space.projection}
         if self._walks_graph:
             arrays["graph"] = optional("faiss", "faiss").serialize_index(self._graph)
-        self._home = storage.write(Path(folder), fields, arrays, self.examples, replaces=self._home)
+        data = storage.write(Path(folder), fields, arrays, self.pool, seen=self._seen)
+        self._seen[data.parent] = data
 
     def plot(self, ax: Any = None) -> Any:
         """The CKA of each pair of layers, with the chosen ones marked. Returns the matplotlib figure."""
@@ -155,20 +157,23 @@ def load(
     folder: str | os.PathLike[str],
     encoder: Encoder | str | os.PathLike[str] | None = None,
     *,
+    truncate: bool = False,
     device: str | None = None,
     dtype: str | None = None,
 ) -> Index:
     """A saved index, mapped into memory. The encoder is by default the one that it names, and no other is accepted."""
-    fields, arrays, examples, home = storage.read(Path(folder))
+    fields, arrays, pool, data = storage.read(Path(folder))
     try:
         settings, identity = Settings(**fields["settings"]), EncoderIdentity(**fields["encoder"])
         space = Space(arrays["mean"], arrays["projection"], fields["strength"], fields["retained_energy"])
-        pool, vectors, choice = Pool(examples, arrays["keys"]), arrays["vectors"], Choice(**fields["choice"])
+        vectors, choice = arrays["vectors"], Choice(**fields["choice"])
     except (KeyError, TypeError) as error:
         raise storage.damaged(Path(folder), error) from error
     if not (encoder := encoder or identity.name):
         raise IntervError(f"The index in {folder} does not name its encoder. Pass the one that built it.")
     loaded = as_encoder(encoder, device=device, dtype=dtype)
     identity.require(loaded.identity())
-    graph = arrays.get("graph")
-    return Index(pool, vectors, loaded, settings, choice, space, identity, settings.approximate, graph, home)
+    graph, settings = arrays.get("graph"), replace(settings, truncate=settings.truncate or truncate)
+    return Index(
+        pool, vectors, loaded, settings, choice, space, identity, settings.approximate, graph, {data.parent: data}
+    )

@@ -63,6 +63,8 @@ class Settings:
             raise IntervError(f"ridge is a number from 0; got {self.ridge!r}.")
         if self.method not in METHODS:
             raise IntervError(f"Unknown method {self.method!r}. Use one of: {', '.join(METHODS)}.")
+        if self.ridge != Settings.ridge and self.method != "paper" and not self.energy:
+            raise IntervError('ridge is the paper\'s λ, and the default method picks its own. Add method="paper".')
         if self.variant not in (None, *VARIANTS):
             raise IntervError(f"Unknown variant {self.variant!r}. Use one of: {', '.join(VARIANTS)}.")
         if not isinstance(self.layers, str):

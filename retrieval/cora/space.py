@@ -38,6 +38,8 @@ class Space:
 def measure(pool: Pool, features: Features, settings: Settings, tick: Tick) -> Moments:
     def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         done, conditioned = 0, settings.conditioning or settings.energy
+        if conditioned:
+            features.pin_repeats(pool)
         for _, part in features.chunks(pool):
             yield features.searched(part), features.conditions(part) if conditioned else np.empty((len(part), 0))
             tick((done := done + len(part)) / len(pool))

@@ -8,7 +8,7 @@ from interv.errors import IntervError
 from interv.tasks.example import Example
 
 MAX_TOKENS = 1600  # in a prompt
-_CHOICE = re.compile(r"^([a-e]): (.*)$", re.MULTILINE)
+_CHOICE = re.compile(r"^([a-z]): (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,41 @@
 """How a comparison writes its prompts and marks its answers. All of it is settled before any retriever is built."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from interv.errors import IntervError
 from interv.tasks.example import Example
 from interv.tasks.format import PromptFormat
+from interv.tasks.images import content_key, open_image
 from interv.tasks.prompts import Prompter
 from interv.tasks.scores import SCORES
+from interv.tasks.splits import group_key
 from interv.tasks.task import Task
 from interv.theory.episode import shared_options
 
 MOST_NEW_TOKENS = 300
 _LONGEST = 100  # outputs, by their characters, among which the one with the most tokens is sought
+
+
+def without_queries(pool: Sequence[Example], queries: Sequence[Example]) -> np.ndarray:
+    """The rows that are not a query in another case, spacing or file.
+
+    CoRA reads the pool's outputs, so leaving a query's copy out of the search alone would still leak its answer.
+    """
+
+    def text(example: Example) -> Hashable:
+        return group_key(replace(example, image=None))
+
+    def whole(example: Example) -> Hashable:
+        return text(example), example.image and content_key(replace(example, image=open_image(example)))
+
+    texts, asked = set(map(text, queries)), set(map(whole, queries))
+    if not len(kept := np.flatnonzero([text(each) not in texts or whole(each) not in asked for each in pool])):
+        raise IntervError("Every example of the pool is also a query. Split them, so that answers are not copied.")
+    return kept
 
 
 def settle_metric(metric: str | None, queries: Sequence[Example]) -> str:

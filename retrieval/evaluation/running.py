@@ -6,7 +6,6 @@ from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from interv.engine.engine import Engine
@@ -24,7 +23,7 @@ from retrieval.catalog import Plan
 from retrieval.encoder import Encoder, as_encoder
 from retrieval.evaluation.comparison import Comparison, Trial
 from retrieval.evaluation.presets import MAX_TOKENS, find_preset
-from retrieval.evaluation.protocol import settle_metric, settle_prompter
+from retrieval.evaluation.protocol import settle_metric, settle_prompter, without_queries
 from retrieval.pool import Pool
 from retrieval.retriever import K, whole
 
@@ -46,7 +45,7 @@ def plans(retrievers: Retrievers | None, *, images: bool, truncate: bool) -> dic
         if isinstance(given, str):
             plan = Plan.parse(given)
         else:
-            plan = Plan(given.get("retriever", "cora"), {key: v for key, v in given.items() if key != "retriever"})
+            plan = Plan(given.get("retriever", name), {key: v for key, v in given.items() if key != "retriever"})
         cut = truncate and "truncate" in plan.known
         found[name] = replace(plan, options={"truncate": True} | plan.options) if cut else plan
     return found
@@ -77,14 +76,13 @@ def compare(
         metric, template = metric or chosen.metric, template or chosen.template
     sizes = list(dict.fromkeys(whole("k", each, least=0) for each in (k if isinstance(k, Iterable) else [k]))) or [K]
     whole_pool, tests, stages = Pool.labelled(examples), Pool.labelled(asked), Stages(shown=progress)
-    planned = plans(retrievers, images=whole_pool.keys["image"].any(), truncate=truncate)
-    # CoRA reads the pool's outputs, so leaving a query's copy out of the search alone would still leak its answer.
-    kept = np.flatnonzero(~np.isin(whole_pool.keys["query"], tests.keys["query"]))
-    if not len(kept):
-        raise IntervError("Every example of the pool is also a query. Split them, so that answers are not copied.")
+    planned = plans(retrievers, images=whole_pool.has_images, truncate=truncate)
+    unseen = whole_pool.take(kept := without_queries(examples, asked))
     metric, config = settle_metric(metric, asked), Anatomy(model).model.config
     format = PromptFormat(template=template or default_template(config), image_size=image_size)
-    prompter = settle_prompter(config, processor, format, examples, asked, metric=metric, max_new_tokens=max_new_tokens)
+    prompter = settle_prompter(
+        config, processor, format, unseen.examples, asked, metric=metric, max_new_tokens=max_new_tokens
+    )
     engine = Engine(model, prompter, batch_tokens=_BATCH_TOKENS, tick=lambda done: stages.advance(done))
     engine.require_head()
     write = partial(prompter.within, tokens=whole("max_tokens", max_tokens), room=prompter.format.max_new_tokens)
@@ -92,7 +90,8 @@ def compare(
         write([], query)
 
     marker, trials = _Marker(engine, SCORES[metric], answers=answers), []
-    for (name, size), rankings in _retrieve(planned, whole_pool.take(kept), asked, sizes, stages).items():
+    found, built = _retrieve(planned, unseen, tests, sizes, stages)
+    for (name, size), rankings in found.items():
         with stages.stage(f"Answering with {name}, k = {size}"):
             orders = [kept[ranking[::-1]].tolist() for ranking in rankings]
             written = [write([examples[row] for row in rows], query) for rows, query in zip(orders, asked, strict=True)]
@@ -101,34 +100,40 @@ def compare(
     groups = dict[Any, int]()
     settings = {
         "model": config.name_or_path,
+        "dtype": str(engine.anatomy.model.dtype).removeprefix("torch."),
         "pool": len(examples),
         "removed": len(examples) - len(kept),
         "preset": preset,
         "max_tokens": int(max_tokens),
         "prompt": asdict(prompter.format) | {"options": list(prompter.format.options)},
-        "retrievers": {name: {key: str(v) for key, v in plan.options.items()} for name, plan in planned.items()},
+        "retrievers": built,
         "versions": {package: version(package) for package in ("interv", "torch", "transformers")},
     }
     return Comparison(trials, metric, [groups.setdefault(group_key(query), len(groups)) for query in asked], settings)
 
 
 def _retrieve(
-    planned: dict[str, Plan], pool: Pool, queries: list[Example], sizes: list[int], stages: Stages
-) -> dict[tuple[str, int], list[list[int]]]:
-    """Each k has a search of its own, as DPP's best few are not the first of its best many."""
+    planned: dict[str, Plan], pool: Pool, queries: Pool, sizes: list[int], stages: Stages
+) -> tuple[dict[tuple[str, int], list[list[int]]], dict[str, dict[str, str]]]:
+    """The rankings by retriever and k, and what each retriever was."""
 
     @cache
     def shared(encoder: Any) -> Encoder:
         return as_encoder(encoder, remember=True)
 
-    found = {}
+    for plan in planned.values():  # on one example, so that the last one's mistakes do not wait for the first's work
+        rehearsed = plan.build(pool.take(pool.by_length()[:1]), Stages(shown=False), shared)
+        rehearsed.check(pool + queries)
+    found, built = {}, {}
     for name, plan in planned.items():
         stages.say(f"Retrieving with {name}")
         retriever = plan.build(pool, stages, shared)
-        for size in sizes:
-            hits = retriever.search(queries, size) if size else [[] for _ in queries]
+        known = {part: getattr(retriever, part) for part in ("encoder", "layers") if hasattr(retriever, part)}
+        built[name] = {key: str(value) for key, value in ({"retriever": plan.name} | plan.options | known).items()}
+        for size in sizes:  # DPP's best few are not the first of its best many
+            hits = retriever.search(queries.examples, size) if size else [[] for _ in queries.examples]
             found[name, size] = [[hit.id for hit in row] for row in hits]
-    return found
+    return found, built
 
 
 class _Marker:

@@ -16,7 +16,7 @@ from tests.retrieval import cases
 from tests.retrieval.cases import build, pool
 
 EXAMPLES, QUERIES = pool(40), pool(6, seed=1)
-RETRIEVERS = {"ours": {"encoder": cases.encoder()}, "bm25": "bm25"}
+RETRIEVERS = {"ours": {"retriever": "cora", "encoder": cases.encoder()}, "bm25": "bm25"}
 
 
 def compare(examples=EXAMPLES, queries=QUERIES, family="llama", **options):
@@ -28,7 +28,7 @@ def compare(examples=EXAMPLES, queries=QUERIES, family="llama", **options):
 def test_answers_are_those_of_each_prompt_alone(family, metric):
     images = family in zoo.VISION
     examples, queries = pool(12, images=images), pool(4, seed=1, images=images)
-    retrievers = {"ours": {"encoder": cases.encoder("clip" if images else "bert")}}
+    retrievers = {"ours": {"retriever": "cora", "encoder": cases.encoder("clip" if images else "bert")}}
     result, index = compare(examples, queries, family, metric=metric, k=[0, 3], retrievers=retrievers), build(examples)
     options = {"options": sorted(zoo.WORDS[:4]) if metric == "accuracy" else None, "max_new_tokens": 3, "fast": False}
     for k in (0, 3):
@@ -51,6 +51,30 @@ def test_a_planted_gain_is_found_with_or_without_the_answers():
         assert -0.2 < low < 0 < high < 0.2 and (result.trials[0].answers is not None) == answers
 
 
+@pytest.mark.parametrize(("metric", "best"), [("words", 1), ("vqa", 1), ("cider", 2.5)])
+def test_each_metric_marks_the_answers(metric, best):
+    task = [replace(each, answers=[each.output] * 10) for each in planted.task()]
+    options = {"retrievers": ["random"], "k": [0, 4], "metric": metric, "progress": False}
+    result = rt.compare(*planted.build(), task[20:], task[:20], **options)
+    assert [result.score("random", k).value for k in (0, 4)] == pytest.approx([0, best])
+
+
+def test_a_label_that_names_a_retriever_is_that_retriever():
+    result = compare(retrievers={"bert": {"encoder": cases.encoder()}})
+    assert result.trial("bert").demos[0][::-1] == cases.ids(build(EXAMPLES, "bert").search(QUERIES, 3))[0]
+    assert result.settings["retrievers"]["bert"]["retriever"] == "bert"
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [("random:seed=-1", "seed is"), ({"retriever": "rices-image", "encoder": cases.encoder("clip")}, "has no image")],
+)
+def test_the_last_retrievers_mistake_does_not_wait_for_the_first(last, message, monkeypatch):
+    monkeypatch.setattr(rt.Retriever, "search", lambda *_: pytest.fail("It was searched"))
+    with pytest.raises(iv.IntervError, match=message):
+        compare(retrievers=RETRIEVERS | {"last": last})
+
+
 def test_the_least_similar_demonstrations_are_dropped_whole():
     model, tokenizer = zoo.build("llama")
     prompter = Prompter(model.config, tokenizer, iv.PromptFormat())
@@ -61,7 +85,7 @@ def test_the_least_similar_demonstrations_are_dropped_whole():
 
 
 def test_a_query_in_the_pool_cannot_leak_its_answer():
-    leaky, clean = compare([*QUERIES, *EXAMPLES]), compare()
+    leaky, clean = compare([*(replace(e, input=f"{e.input.upper()} ") for e in QUERIES), *EXAMPLES]), compare()
     assert [[row - 6 for row in rows] for rows in leaky.trial("ours").demos] == clean.trial("ours").demos
     assert "6 of the pool's examples" in str(leaky)
 
@@ -74,6 +98,8 @@ def test_a_query_in_the_pool_cannot_leak_its_answer():
         ({"retrievers": ["ours"]}, "Unknown retriever"),
         ({"retrievers": ["bm25", "cora:rank=0"]}, "rank is a whole number"),
         ({"retrievers": ["bm25:paper"]}, "needs a value"),
+        ({"retrievers": ["bert:truncate=no"]}, "true or false"),
+        ({"retrievers": {"mine": {}}}, "Unknown retriever"),
         ({"retrievers": "bm25"}, "is a list"),
         ({"metric": "f1"}, "Unknown metric"),
         ({"metric": "vqa"}, "VQA accuracy needs"),

@@ -1,5 +1,6 @@
 """What an index computes, against the equations."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -112,6 +113,27 @@ def test_neither_order_nor_chunks_change_the_results(count, outputs, method):
         assert contents(other.search(QUERIES)) == contents(first.search(QUERIES))
 
 
+def test_encoding_twice_in_low_precision_invents_no_outputs():
+    model, tokenizer = cases.parts("bert")
+    examples = [replace(each, output=each.output + " up" * len(each.output)) for each in pool(100, 3)]
+    options = {"encoder": rt.Encoder(model.bfloat16(), tokenizer), "method": "paper", "rank": 16, "chunk": 8}
+    ours, theirs = (build(examples, layers=[0, 2], spill=spill, **options) for spill in (False, True))
+    np.testing.assert_allclose(scores(ours, QUERIES), scores(theirs, QUERIES), atol=1e-3)
+
+
+def test_working_memory_does_not_follow_the_features():
+    def peak(count):
+        examples = pool(count)
+        tracemalloc.start()
+        build(examples, rank=4, layers=range(5), chunk=32)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    peak(50)
+    assert (peak(2500) - peak(500)) / 2000 < 0.5 * (5 * 40 * 4)  # bytes: one example's features
+
+
 def test_shuffled_images_no_longer_find_their_own():
     examples = [replace(each, input="") for each in pool(40, images=True)]
 
@@ -157,9 +179,9 @@ def test_each_text_is_encoded_once_and_no_deeper_than_needed():
 
         encoder.anatomy.blocks[layer].register_forward_pre_hook(count)
     index = build(examples * 2, encoder=encoder, calibration=30, chunk=16, layer_count=1)
-    assert index.layers < [4] and passes == {0: 104, 4: 30}
+    assert index.layers < [4] and passes == {0: 105, 4: 31}  # with one sentence for the encoder's identity
     index.add(pool(5, seed=2), progress=False)
-    assert passes == {0: 109, 4: 30}
+    assert passes == {0: 110, 4: 31}
 
 
 ODD = {
@@ -203,6 +225,7 @@ LONG = iv.Example("a" + " red" * 40, "up")
         (pool(2), {"layers": "all"}, "layers is a list"),
         (pool(2), {"rank": 0}, "rank is a whole number from 1"),
         (pool(2), {"ridge": float("nan")}, "ridge is a number"),
+        (pool(2), {"ridge": 1}, "picks its own"),
         (pool(2), {"method": "best"}, "Unknown method"),
         (pool(2), {"ranks": 3}, "no option 'ranks'"),
         (pool(2), {"encoder": cases.encoder().model}, "Encoder.model, processor."),

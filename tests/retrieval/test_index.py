@@ -50,6 +50,27 @@ def test_images_move_with_the_folder_and_leave_with_their_examples(tmp_path):
     assert len(list(tmp_path.glob("moved/index-images/*"))) == 2
 
 
+def test_a_damaged_image_is_noticed_and_saving_mends_it(tmp_path):
+    (example,) = pool(1, images=True)
+    example.image.save(source := tmp_path / "one.png")
+    index = build([replace(example, image=source)])
+    index.save(folder := tmp_path / "index")
+    next(folder.glob("index-images/*")).write_bytes(b"cut")
+    with pytest.raises(iv.IntervError, match="damaged"):
+        rt.load(folder, index.encoder)
+    index.save(folder)
+    example.image.rotate(90).save(source)
+    with pytest.raises(iv.IntervError, match="changed since it was encoded"):
+        index.save(folder)
+    assert rt.load(folder, index.encoder).examples[0].image.read_bytes() != source.read_bytes()
+
+
+def test_additions_and_long_queries_follow_the_index(saved, tmp_path):
+    with pytest.raises(iv.IntervError, match="have images"):
+        saved.add(pool(1, images=True))
+    assert len(rt.load(tmp_path, cases.encoder(), truncate=True).demos("a" + " red" * 40, 2)) == 2
+
+
 def _tuned(model, _):
     model.encoder.layer[1].intermediate.dense.weight.data *= 1.1
 
@@ -58,13 +79,27 @@ def _retokenised(_, tokenizer):
     tokenizer.add_tokens(["Tokenizer"])
 
 
+def _biased(model, _):
+    model.encoder.layer[-1].output.LayerNorm.bias.data += 1
+
+
+def _adapted(model, _):
+    model.encoder.layer[0].adapter = torch.nn.Linear(2, 2)
+
+
 def _resized(_, processor):
     processor.image_processor.image_mean = (0.1, 0.1, 0.1)
 
 
 @pytest.mark.parametrize(
     ("family", "change", "part"),
-    [("bert", _tuned, "weights"), ("bert", _retokenised, "tokenizer"), ("clip", _resized, "image processor")],
+    [
+        ("bert", _biased, "weights"),
+        ("bert", _adapted, "quantisation or adapters"),
+        ("bert", _tuned, "weights"),
+        ("bert", _retokenised, "tokenizer"),
+        ("clip", _resized, "image processor"),
+    ],
 )
 def test_another_encoder_is_refused(family, change, part, tmp_path):
     build(pool(9, images=family == "clip")).save(tmp_path)
@@ -107,6 +142,7 @@ def test_other_files_and_other_writers_lose_nothing(saved, tmp_path):
     with pytest.raises(iv.IntervError, match="would replace"):
         saved.save(mine)
     rt.load(tmp_path, cases.encoder()).save(tmp_path)
+    saved.save(tmp_path / "backup")
     with pytest.raises(iv.IntervError, match="has changed since"):
         saved.save(tmp_path)
     assert (mine / "index.json").read_text() == "{}"
@@ -123,7 +159,7 @@ def test_added_examples_are_found_and_old_scores_stay(saved, tmp_path):
 
 
 def test_the_graph_agrees_with_exact_search_and_is_saved(tmp_path):
-    pytest.importorskip("faiss")
+    faiss = pytest.importorskip("faiss")
     index = build(pool(600), approximate=True)
     index.save(tmp_path)
     loaded = rt.load(tmp_path, cases.encoder())
@@ -132,7 +168,8 @@ def test_the_graph_agrees_with_exact_search_and_is_saved(tmp_path):
     for seed in (2, 3):
         for each in (index, loaded):
             each.add(new := pool(5, seed=seed), progress=False)
-        assert loaded.search(new) == index.search(new)
+        faiss.cvar.hnsw_stats.reset()
+        assert loaded.search(new) == index.search(new) and faiss.cvar.hnsw_stats.ndis > 0
         assert loaded.search(new, 700, exclude_self=True) == index.search(new, 700, exclude_self=True)
 
 
@@ -156,4 +193,5 @@ def test_format_version_1_opens(tmp_path):
     assert (index.layers, index.settings.method, index.examples[0].image.size) == ([0, 2], "paper", (8, 8))
     found = index.search(index.examples, 1)
     assert ids(found) == [[0], [1], [2]] and [hits[0].score for hits in found] == pytest.approx([1] * 3)
-    assert ids(index.search(index.examples[:1], exclude_self=True))[0] in ([1, 2], [2, 1])
+    (others,) = index.search(index.examples[:1], exclude_self=True)
+    assert {hit.id: hit.score for hit in others} == pytest.approx({1: -0.421, 2: -0.569}, abs=1e-3)

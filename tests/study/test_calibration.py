@@ -29,8 +29,8 @@ def test_a_threshold_parts_the_episodes(values, wanted, expected):
 
 @pytest.mark.parametrize("rate", [0.1, 0.4, 0.8])
 def test_noise_seldom_gets_a_threshold(rate):
-    draws = np.random.default_rng(0).random((100, 2, 40))
-    assert sum(threshold(values, chance < rate) is not None for values, chance in draws) <= 8
+    draws = np.random.default_rng(0).random((400, 2, 40))
+    assert sum(threshold(values, chance < rate) is not None for values, chance in draws) / 400 < 0.08
 
 
 def world(seed, alpha):
