@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import interv as iv
 from interv.cli import main
 from interv.study.calibration import threshold
+from interv.study.config import read_config
 from interv.study.picks import pick
 from tests.study.cases import evidence, observation, study
 
@@ -75,3 +77,13 @@ def test_the_command_saves_the_rule_with_its_provenance(controlled, tmp_path):
     saved = iv.Calibration.load(tmp_path / "rule.json")
     assert saved == iv.Study.load(tmp_path).calibrate()
     assert saved.provenance["episodes"] == [{"model": "model", "task": "task", "count": 12}]
+
+
+def test_the_shipped_rule_comes_from_its_configuration_and_can_abstain():
+    rule = iv.Calibration.load()
+    config = read_config(Path(__file__).parents[2] / "benchmarks/studies/calibration.toml")
+    assert rule.provenance["configuration"] == config.table
+    assert sum(each["count"] for each in rule.provenance["episodes"]) == len(config.cells)
+    cases = {"local_static": {}, "local_conditional": {"sharedness": 0.5}, "explicit": {"oracle_recovery": 0.1}}
+    for expected, diagnostics in cases.items():
+        assert pick(observation(0, [1] * 5, **diagnostics), rule, 0.65, confirm=False) == expected
