@@ -28,7 +28,7 @@ _EXPORTS = {
     "engine.traces": ["Traces"],
     "engine.sweep": ["Sweep", "sweep"],
     "engine.predict": ["key_labels", "predict", "prepare"],
-    "theory.profile": ["answer_sharedness", "site_diagnostics"],
+    "theory.profile": ["site_diagnostics"],
     "theory.rule": ["Calibration"],
     "report.report": ["Report", "diagnose"],
     "study.study": ["Study", "run_study"],
@@ -68,7 +68,6 @@ if TYPE_CHECKING:
     from interv.tasks.splits import Splits as Splits
     from interv.tasks.splits import split as split
     from interv.tasks.task import Task as Task
-    from interv.theory.profile import answer_sharedness as answer_sharedness
     from interv.theory.profile import site_diagnostics as site_diagnostics
     from interv.theory.rule import Calibration as Calibration
 

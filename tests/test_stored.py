@@ -17,7 +17,6 @@ def test_a_trace():
     assert [(each.input, each.image.getpixel((0, 0))) for each in traces.queries][1] == ("a blue", (0, 0, 255))
     assert (traces.counterfactual_demos, traces.length_mismatch) == ([[iv.Example("é", "up", answers="high")]], [1])
     assert (traces.splits, traces.settings) == ({"estimation": 1, "predictor": 1}, {"seed": 4, "protocol": "paper"})
-    assert traces.answers.lengths.tolist() == [1, 2]
 
 
 def test_a_study():

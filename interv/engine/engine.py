@@ -13,7 +13,7 @@ from interv.engine.backend import Answers, Backend, Edits, Tick
 from interv.engine.batching import Budget
 from interv.engine.branches import can_branch
 from interv.engine.features import ImageStore
-from interv.engine.packed import LOGITS_AT_ONCE, Packed
+from interv.engine.packed import Packed
 from interv.engine.per_query import check_values
 from interv.engine.plain import Plain
 from interv.errors import IntervError
@@ -109,13 +109,6 @@ class Engine:
 
         self._route(prompts, [None], lambda backend, _: backend.keys(prompts, layers, sink))
         return keys
-
-    def read_out(self, states: Float[Tensor, "query width"], tokens: Tensor) -> Float[Tensor, "query token"]:
-        """Some tokens' logits, from outputs of the last block."""
-        anatomy = self.anatomy
-        with borrowed(anatomy):
-            parts = states.to(anatomy.device, anatomy.model.dtype).split(LOGITS_AT_ONCE)
-            return torch.cat([Blocks(anatomy).logits(part).cpu()[:, tokens] for part in parts])
 
     def score(self, prompts: Sequence[Prompt], edits: Edits, answers: Answers) -> Float[Tensor, "edit prompt answer"]:
         self.require_head()

@@ -19,7 +19,7 @@ from interv.hooks.edit import Edit
 from interv.hooks.sites import Site
 from interv.tasks.prompts import Prompt, Prompter
 
-LOGITS_AT_ONCE = 128  # rows: with a large vocabulary, logits are the biggest tensor of a pass
+_LOGITS_AT_ONCE = 128  # rows: with a large vocabulary, logits are the biggest tensor of a pass
 _RETAINED_BYTES = 2**30  # for each list of prompts
 
 
@@ -235,7 +235,7 @@ class Packed:
     def _read_out(self, hidden: Tensor, watched: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's likeliest next token, and the log-probabilities of its `watched` tokens."""
         best, logprobs = [], []
-        for rows, tokens in zip(hidden.split(LOGITS_AT_ONCE), watched.split(LOGITS_AT_ONCE), strict=True):
+        for rows, tokens in zip(hidden.split(_LOGITS_AT_ONCE), watched.split(_LOGITS_AT_ONCE), strict=True):
             logits = self.blocks.logits(rows)
             top, token = logits.max(dim=1, keepdim=True)
             chosen = logits.gather(1, tokens.to(logits.device)) - top

@@ -12,7 +12,7 @@ from torch import nn
 
 from interv.engine.engine import Engine
 from interv.engine.setup import checked_demos, open_engine, require_queries
-from interv.engine.traces import CONTEXTS, AnswerLogits, Traces
+from interv.engine.traces import Traces
 from interv.errors import IntervError
 from interv.hooks import anatomy
 from interv.hooks.sites import Site
@@ -63,15 +63,6 @@ def trace_contexts(
     behind = np.arange(labels["zero_shot"].shape[1])[::-1]
     own = np.isin(labels["zero_shot"], ("query", "image")) & (behind < shared[:, None])
     return replace(traces, keys=labels, own_keys=torch.from_numpy(own & (behind < (engine.anatomy.window or np.inf))))
-
-
-def answer_logits(engine: Engine, traces: Traces, queries: Sequence[Example]) -> AnswerLogits:
-    """For traces of these queries that include the last block's output and counterfactuals."""
-    answers = [engine.answer_ids(query, query.output) for query in queries]
-    tokens, gold = torch.tensor([answer[0] for answer in answers]).unique(return_inverse=True)
-    last = Site("resid", len(engine.anatomy.blocks) - 1)
-    explicit, counterfactual, zero_shot = (engine.read_out(getattr(traces, name)[last], tokens) for name in CONTEXTS)
-    return AnswerLogits(explicit, counterfactual, zero_shot, gold, torch.tensor(list(map(len, answers))))
 
 
 def _agreed(labels: list[np.ndarray], width: int) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
@@ -20,17 +19,6 @@ from interv.tasks.images import content_key, open_image
 FILE = Container("trace", version=1)
 CONTEXTS = ("explicit", "counterfactual", "zero_shot")
 CONTRASTS = ("total", "mapping")
-
-
-@dataclass(frozen=True)
-class AnswerLogits:
-    """Each context's last state through the output head, at the tokens that begin some query's right answer."""
-
-    explicit: Float[Tensor, "query token"]
-    counterfactual: Float[Tensor, "query token"]
-    zero_shot: Float[Tensor, "query token"]
-    gold: Int[Tensor, " query"]  # the column of the query's own answer
-    lengths: Int[Tensor, " query"]  # of that answer, in tokens
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +39,6 @@ class Traces:
     own_keys: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.bool))
     splits: dict[str, int] = field(default_factory=dict)  # from a diagnosis: how many queries each has, in order
     settings: dict[str, Any] = field(default_factory=dict)  # from a diagnosis: its seed and protocol
-    answers: AnswerLogits | None = None  # from a diagnosis
 
     def change(self, site: Site, contrast: str = "total") -> Tensor:
         """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").
@@ -70,8 +57,6 @@ class Traces:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors = {f"{name}/{site.name}": each for name in CONTEXTS for site, each in getattr(self, name).items()}
-        if self.answers:
-            tensors |= {f"answers/{name}": each for name, each in vars(self.answers).items()}
         labels = {}
         for name, keys in self.keys.items():
             kinds, codes = np.unique(keys, return_inverse=True)
@@ -111,7 +96,6 @@ class Traces:
                 tensors["own_keys"],
                 fields["splits"],
                 fields["settings"],
-                AnswerLogits(**under("answers")) if under("answers") else None,
             )
         except (KeyError, TypeError) as error:
             raise corrupt(path, repr(error)) from error

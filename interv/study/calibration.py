@@ -18,10 +18,6 @@ LEAST_EPISODES = 10
 _CHANCE = 0.05
 
 
-def _predictors(family: str) -> tuple[str, ...]:
-    return *REQUIRED[family], *["answer_sharedness"] * ("static" in family)
-
-
 def threshold(values: Sequence[float | None], wanted: Sequence[float]) -> float | None:
     """The cut that best puts the wanted episodes above it, and of equals the lowest.
 
@@ -63,14 +59,14 @@ def fit_rule(observations: Sequence[Observation], target: float, provenance: dic
     }
     # An edit can beat weak demonstrations many times over, and one such episode would otherwise decide the fit.
     ceiling = max(1, target)
-    names = dict.fromkeys(name for family in FAMILIES for name in _predictors(family))
+    names = dict.fromkeys(name for family in FAMILIES for name in REQUIRED[family])
     known = {name: np.minimum(complete([column(name)])[1][0], ceiling) for name in names}
     scales = {name: Scale(*map(float, (v.min(), v.mean(), v.max()))) for name, v in known.items() if len(v)}
     outcomes = {family: values.clip(0, ceiling) for family, values in recovery.items()}
 
     def slopes(family: str) -> dict[str, float]:
         """The hypotheses say that none is negative. Left free, they follow accidents of the controlled family."""
-        own = [name for name in _predictors(family) if name in scales]
+        own = [name for name in REQUIRED[family] if name in scales]
         offsets = np.array([list(map(scales[name].offset, column(name))) for name in own]).T
         fitted = nnls(offsets, outcomes[family] - outcomes[family].mean())[0]
         return dict.fromkeys(scales, 0.0) | dict(zip(own, fitted.tolist(), strict=True))

@@ -14,7 +14,7 @@ from interv.study.observation import Observation
 from interv.study.resampling import bounds, complete, residuals, trend
 
 _PANELS = {
-    "figure3": (hypotheses.SHAREDNESS, hypotheses.PREDICTABILITY, hypotheses.ANSWERS),
+    "figure3": (hypotheses.SHAREDNESS, hypotheses.PREDICTABILITY),
     "figure4": (hypotheses.DISPERSION, hypotheses.GAP),
 }
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # colour-blind safe
@@ -65,7 +65,7 @@ def _panel(ax: Axes, claim: hypotheses.Claim, observations: Sequence[Observation
     interval = " ({:.2f} to {:.2f})".format(*rho.interval) if rho.interval else ""
     given = f"\ngiven {claim.control.label}" if claim.control else ""
     ax.set(xlabel=claim.diagnostic.label + given, ylabel=claim.outcome.label + given)
-    ax.set_title(f"{'partial ' * bool(given)}ρ {value}{interval}, n = {rho.episodes}", fontsize="medium")
+    ax.set_title(f"{'partial ' * bool(given)}ρ {value}{interval}\nn = {rho.episodes}", fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)
 
 

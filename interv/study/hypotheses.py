@@ -47,7 +47,6 @@ _STATIC = Quantity("static recovery", lambda each: each.recovery("local_static")
 _CONDITIONAL = Quantity("conditional gain", lambda each: each.advantage("local_conditional", over="local_static"))
 
 SHAREDNESS = Claim("H2", _evidence("sharedness", "sharedness"), _STATIC)
-ANSWERS = Claim("H2", _evidence("answer sharedness", "answer_sharedness"), _STATIC)
 PREDICTABILITY = Claim("H2", _evidence("predictor R²", "predictor_r2"), _CONDITIONAL)
 DISPERSION = Claim(
     "H3",
@@ -64,7 +63,6 @@ GAP = Claim(
 CLAIMS = (
     SHAREDNESS,
     Claim("H2", _evidence("mapping sharedness", "mapping_sharedness"), _STATIC),
-    ANSWERS,
     PREDICTABILITY,
     Claim("H2", _evidence("mapping predictor R²", "mapping_predictor_r2"), _CONDITIONAL),
     DISPERSION,

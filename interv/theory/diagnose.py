@@ -11,7 +11,7 @@ from interv.tasks.splits import group_key
 from interv.theory import statistics
 from interv.theory.cost import seconds_per_query
 from interv.theory.diagnostics import dispersion
-from interv.theory.profile import answer_sharedness, evidence, rounding_noise, site_profile
+from interv.theory.profile import evidence, rounding_noise, site_profile
 from interv.theory.results import EXPLICIT, Cost, Diagnosis, Family, Outcome, Recommendation
 from interv.theory.rule import Calibration
 from interv.theory.run import Run, searching
@@ -56,7 +56,6 @@ def run_episode(run: Run, calibration: Calibration) -> Diagnosis:
             best["local_static"].recipe,
             best["local_conditional"].recipe,
             oracle_recovery=run.oracle_recovery(best["local_conditional"].recipe),
-            answer_sharedness=answer_sharedness(run.traces),
             kappa=dispersion(torch.tensor(list(support.values()))),
             g_add=None if fit_add is None or recovery_add is None else fit_add - recovery_add,
         )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 Change = Float[Tensor, "query width"]
@@ -27,24 +27,6 @@ def sharedness(change: Change) -> float | None:
     """Fraction of the change's energy that all queries have in common."""
     change = change.double()
     return _share(change.mean(dim=0).square().sum(), change.square().sum(dim=1).mean())
-
-
-def logit_sharedness(
-    explicit: Float[Tensor, "query token"],
-    other: Float[Tensor, "query token"],
-    gold: Int[Tensor, " query"],
-    lengths: Int[Tensor, " query"],
-) -> float | None:
-    """The sharedness of a change in the answers' logits, times the part of an answer that its first token is.
-
-    The answer format lifts all these logits alike, and so drops out. A trace cannot speak for an answer's later tokens.
-    """
-    change = explicit.double() - other
-    if (shared := sharedness(change - change.mean(dim=1, keepdim=True))) is None:
-        return None
-    # The answers that count are those that the demonstrations get right.
-    weights = explicit.double().log_softmax(dim=1).gather(1, gold[:, None])[:, 0].softmax(dim=0)
-    return shared * float((weights / lengths).sum())
 
 
 def effective_rank(variances: Float[Tensor, " direction"]) -> float | None:

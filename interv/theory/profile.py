@@ -14,7 +14,7 @@ from interv.interventions.predicted import run_layers
 from interv.interventions.static import Static
 from interv.tasks.prompts import Prompt
 from interv.tasks.splits import SMALLEST
-from interv.theory.diagnostics import effective_rank, logit_sharedness, r_squared, sharedness
+from interv.theory.diagnostics import effective_rank, r_squared, sharedness
 from interv.theory.fitting import Fitter, Recipe, read_site
 from interv.theory.results import Evidence, SiteDiagnostics
 from interv.theory.settings import PROTOCOLS, Settings
@@ -96,18 +96,6 @@ def site_diagnostics(traces: Traces, *, seed: int | None = None, protocol: str |
     # Every prompt ends with the same token, so the first block's input holds no change.
     sites = [site for site in traces.explicit if not site.has_keys and site != Site("resid_pre", 0)]
     return site_profile(fitter, sites, PROTOCOLS[settings.protocol].predictors[0], lambda _: None, {})
-
-
-def answer_sharedness(traces: Traces, contrast: str | None = None) -> float | None:
-    """Sharedness as the answers' logits see it, from 0 to 1. None if all answers begin with the same token.
-
-    The contrast is by default the first of the traces' protocol.
-    """
-    contrast = contrast or PROTOCOLS[Settings(**traces.settings).protocol].contrasts[0]
-    if (answers := traces.answers) is None or contrast not in CONTRASTS:
-        raise IntervError('Answer sharedness needs traces that a study saved, and the contrast "total" or "mapping".')
-    other = answers.zero_shot if contrast == "total" else answers.counterfactual
-    return logit_sharedness(answers.explicit, other, answers.gold, answers.lengths)
 
 
 def evidence(rows: list[SiteDiagnostics], static: Recipe, conditional: Recipe, **whole: float | None) -> Evidence:

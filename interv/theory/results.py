@@ -80,7 +80,6 @@ class Evidence:
     sharedness: float | None
     mapping_sharedness: float | None
     # of no one site
-    answer_sharedness: float | None
     kappa: float | None
     g_add: float | None
 

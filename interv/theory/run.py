@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from interv.engine.backend import Edits
 from interv.engine.engine import Engine
 from interv.engine.features import ImageStore
-from interv.engine.trace import answer_logits, trace_contexts
+from interv.engine.trace import trace_contexts
 from interv.engine.traces import Traces
 from interv.errors import IntervError
 from interv.hooks.anatomy import sites as all_sites
@@ -54,7 +54,7 @@ class Run:
         traces = trace_contexts(engine, splits.demos, self.episode.counterfactuals, queries, traced, all_keys=False)
         sizes = {name: len(getattr(splits, name)) for name in NAMES if name != "test"}
         settings = {"seed": self.settings.seed, "protocol": self.settings.protocol}
-        self.traces = replace(traces, splits=sizes, settings=settings, answers=answer_logits(engine, traces, queries))
+        self.traces = replace(traces, splits=sizes, settings=settings)
         contexts = self.traces.explicit, self.traces.counterfactual, self.traces.zero_shot
         if not all(states.isfinite().all() for context in contexts for states in context.values()):
             raise IntervError(

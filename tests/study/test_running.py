@@ -78,7 +78,6 @@ def test_an_episode_is_the_diagnosis_with_its_settings(home):
         assert (each.test[name].accuracy, each.recovery(name)) == (outcome.accuracy.value, outcome.recovery)
 
     traces = iv.Traces.load(f"out/traces/{each.key}.safetensors")
-    assert iv.answer_sharedness(traces) == pytest.approx(each.evidence.answer_sharedness)
     assert {query.input for query in traces.queries[-6:]} == {query.input for query in report.splits.validation}
     rows = iv.site_diagnostics(traces)
     for ours, theirs in zip(rows, report.diagnostics, strict=True):

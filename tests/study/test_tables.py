@@ -33,7 +33,7 @@ def test_planted_relations_are_found(planted):
         assert rows[str(claim)]["Controlled"].interval == pytest.approx((1, 1))
     for claim in (hypotheses.DISPERSION, hypotheses.GAP):
         assert rows[str(claim)]["Controlled"].value == pytest.approx(1)
-    assert rows[str(hypotheses.ANSWERS)]["Controlled"].value is None
+    assert rows["H2: mapping sharedness and static recovery"]["Controlled"].value is None
 
 
 def test_gains_compare_the_families_that_validation_chose():
@@ -98,7 +98,7 @@ def test_figures_show_each_episode(planted):
     for ax in figures["figure4"].axes:
         x, y = ax.collections[0].get_offsets().data.T
         assert x == pytest.approx(y) and x.mean() == pytest.approx(0)
-        assert ax.get_title() == "partial ρ = 1.00 (1.00 to 1.00), n = 30"
+        assert ax.get_title() == "partial ρ = 1.00 (1.00 to 1.00)\nn = 30"
 
 
 def test_users_text_stays_text(tmp_path):

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import interv as iv
-from interv.tasks.prompts import Prompter
 from interv.tasks.splits import halves
-from interv.theory.diagnostics import logit_sharedness
 from interv.theory.search import FAMILIES
 from tests import planted, zoo
 from tests.study import cases
@@ -107,25 +105,6 @@ def test_the_rules_pick_is_shown_and_decides_only_without_confirmation(loaded):
     assert (confirmed.selection.rule, confirmed.recommendation.family) == ("explicit", "local_static")
     assert (alone.recommendation.reason, alone.intervention) == ("rule", None)
     assert all("the rule abstains" in " ".join(text.split()) for text in (str(confirmed), alone.to_html()))
-
-
-@pytest.mark.parametrize("family", ["gpt2", "idefics3"])
-def test_answer_sharedness_comes_from_the_models_own_logits(family):
-    model, processor = zoo.build(family)
-    report = iv.diagnose(model, processor, zoo.task(family, 24), **SMALL)
-    splits, prompter = report.splits, Prompter(model.config, processor, report.format)
-    queries = splits.queries[: -len(splits.test)]
-    answers = [prompter.answer_ids(query, query.output) for query in queries]
-    tokens, gold = torch.tensor([each[0] for each in answers]).unique(return_inverse=True)
-    with torch.no_grad():
-        explicit, zero_shot = (
-            torch.stack(
-                [model(**iv.prepare(model, processor, [query], demos=demos)).logits[0, -1] for query in queries]
-            )
-            for demos in (splits.demos, [])
-        )
-    expected = logit_sharedness(explicit[:, tokens], zero_shot[:, tokens], gold, torch.tensor([*map(len, answers)]))
-    assert report.evidence.answer_sharedness == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_oracles_recovery_is_measured_on_the_searched_queries(loaded, report):

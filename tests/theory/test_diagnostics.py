@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from interv.interventions.predicted import run_layers
-from interv.theory.diagnostics import Subspace, dispersion, effective_rank, logit_sharedness, r_squared, sharedness
+from interv.theory.diagnostics import Subspace, dispersion, effective_rank, r_squared, sharedness
 from interv.theory.predictors import Ridge, fit_mlp
 
 
@@ -37,18 +37,6 @@ def test_rank_and_effective_rank(deviations, rank, effective):
     space = Subspace.fit(planted(deviations))
     assert space.rank == rank
     assert effective_rank(space.variances) == pytest.approx(effective, rel=1e-4)
-
-
-def test_logit_sharedness_ignores_the_format_and_discounts_long_answers():
-    gold, ones = torch.arange(8) % 4, torch.ones(8, dtype=torch.long)
-    # The format lifts all four answers. Each query's own gains 20 (energy 300), and a shared bias has energy 100.
-    change = 1000 + 20 * torch.eye(4)[gold] + torch.tensor([5, 5, -5, -5])
-    assert sharedness(change) > 0.99
-    assert logit_sharedness(change, 0 * change, gold, ones) == pytest.approx(1 / 4)
-    assert logit_sharedness(change, 0 * change, gold, 1 + gold % 2) == pytest.approx(3 / 16, abs=1e-4)
-    wrong_if_long = torch.where(gold == 3, 0, gold)
-    assert logit_sharedness(change, 0 * change, wrong_if_long, 1 + 9 * (gold == 3)) == pytest.approx(1 / 4, abs=1e-4)
-    assert logit_sharedness(change[:, :1], 0 * change[:, :1], 0 * gold, ones) is None
 
 
 def test_a_random_basis_holds_its_share_of_the_width():
