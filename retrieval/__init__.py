@@ -10,9 +10,9 @@ _MODULES = {
     "build": "catalog",
     "Encoder": "encoder",
     "Hit": "retriever",
+    "Hits": "retriever",
     "Retriever": "retriever",
-    "Index": "cora.index",
-    "load": "cora.index",
+    "CoRA": "cora.index",
     "Comparison": "evaluation.comparison",
     "compare": "evaluation.running",
     "PRESETS": "evaluation.presets",
@@ -21,13 +21,13 @@ __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from retrieval.catalog import build as build
-    from retrieval.cora.index import Index as Index
-    from retrieval.cora.index import load as load
+    from retrieval.cora.index import CoRA as CoRA
     from retrieval.encoder import Encoder as Encoder
     from retrieval.evaluation.comparison import Comparison as Comparison
     from retrieval.evaluation.presets import PRESETS as PRESETS
     from retrieval.evaluation.running import compare as compare
     from retrieval.retriever import Hit as Hit
+    from retrieval.retriever import Hits as Hits
     from retrieval.retriever import Retriever as Retriever
 
 

@@ -13,7 +13,7 @@ from retrieval.baselines.dense import MMICES, Images, Sentences, TopK
 from retrieval.baselines.dpp import DPP
 from retrieval.baselines.mlsm import MLSM
 from retrieval.baselines.plain import BM25, Random
-from retrieval.cora.index import Index
+from retrieval.cora.index import CoRA
 from retrieval.cora.settings import Settings, read_value
 from retrieval.encoder import Encoder, as_encoder, default_encoder
 from retrieval.pool import Pool
@@ -73,7 +73,7 @@ class Plan:
             sees = pool.has_images if self.name == CORA else self.name in ("rices-image", "mmices")
             options["encoder"] = load(options.get("encoder") or default_encoder(images=sees))
         if self.name == CORA:
-            return Index.build(pool, options.pop("encoder"), Settings(**options), stages)
+            return CoRA.build(pool, options.pop("encoder"), Settings(**options), stages)
         return BASELINES[self.name](pool, *[stages] * ("stages" in self._parameters), **options)
 
 
@@ -85,7 +85,7 @@ def build(
     progress: bool = True,
     **options: Any,
 ) -> Any:
-    """A CoRA `Index` of the pool, or another `Retriever`. docs/retrieval.md lists the names and their options.
+    """The retriever of this name, fitted to the pool. docs/retrieval.md lists the names and their options.
 
     Args:
         encoder: by default BERT, or SigLIP where images are read.

@@ -88,7 +88,7 @@ def build(
     from retrieval.encoder import default_encoder
 
     name = encoder or default_encoder(images=any(example.image is not None for example in examples))
-    index = rt.build(examples, encoder=rt.Encoder.load(name, device=device, dtype=dtype), **vars(settings))
+    index = rt.CoRA.fit(examples, encoder=rt.Encoder.load(name, device=device, dtype=dtype), **vars(settings))
     index.save(out)
     print(f"{index}\nSaved in {out}")
     for basis, share in (index.retained_energy or {}).items():
@@ -111,7 +111,7 @@ def add(
     """Add examples to an index, without encoding the old ones again."""
     new = iv.Task.from_file(examples, columns=column_map(column))
     require_place(index)
-    loaded = rt.load(index, encoder, truncate=truncate, device=device, dtype=dtype)
+    loaded = rt.CoRA.load(index, encoder, truncate=truncate, device=device, dtype=dtype)
     loaded.add(new)
     loaded.save(index)
     print(f"{loaded}\nSaved in {index}")
@@ -138,7 +138,7 @@ def search(
     wanted, k = read_queries(queries, query, image, column), whole("k", k)
     if out:
         require_new(out)
-    found = rt.load(index, encoder, truncate=truncate, device=device, dtype=dtype).search(
+    found = rt.CoRA.load(index, encoder, truncate=truncate, device=device, dtype=dtype).search(
         wanted, k, exclude_self=exclude_self
     )
 

@@ -27,7 +27,7 @@ from interv.tasks.images import content_key, open_image
 from retrieval.memo import Memo
 from retrieval.pool import Pool, digest
 
-TEXT_ENCODER, IMAGE_ENCODER = "bert-base-uncased", "google/siglip-base-patch16-224"
+TEXT_ENCODER, IMAGE_ENCODER = "google-bert/bert-base-uncased", "google/siglip-base-patch16-224"
 _PROBE = "Is Zoë's 12.5% Tokenizer the SAME (or not)?"
 _DRIFT = 0.1  # of a state's length, which another precision or device stays within
 _IMAGE_TOKENS = 256  # about what a picture costs, to count it against the token budget
@@ -137,8 +137,10 @@ class Encoder:
         return self._states(texts, range(self.depth))
 
     def _states(self, texts: Sequence[str], layers: Sequence[int]) -> np.ndarray:
-        pad = self.tokenizer.pad_token_id or 0
-        return self._finite(mean_states(self.anatomy, self._ids(texts), layers, pad=pad, budget=self.budget))
+        pad, ids = self.tokenizer.pad_token_id or 0, self._ids(texts)
+        if max(map(max, ids)) >= self.anatomy.config.vocab_size:
+            raise IntervError("The tokenizer gives tokens that the encoder does not have. Use the encoder's own.")
+        return self._finite(mean_states(self.anatomy, ids, layers, pad=pad, budget=self.budget))
 
     def _image_features(self, examples: Sequence[Example]) -> np.ndarray:
         parts = []

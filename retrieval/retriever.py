@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from interv.errors import IntervError
 from interv.tasks.example import Example
@@ -26,6 +27,28 @@ class Hit:
     example: Example
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Hits:
+    """Each query's examples, the best first. `hits[0]` is the first query's, as a list of `Hit`."""
+
+    ids: Int[np.ndarray, "query k"]
+    scores: Float[np.ndarray, "query k"]
+    pool: Sequence[Example]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, query: int) -> list[Hit]:
+        pairs = zip(self.ids[query].tolist(), self.scores[query].tolist(), strict=True)
+        return [Hit(row, score, self.pool[row]) for row, score in pairs]
+
+    def __iter__(self) -> Iterator[list[Hit]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Hits({len(self):,} queries, k = {self.ids.shape[1]})"
+
+
 class Retriever(ABC):
     pool: Pool
 
@@ -33,16 +56,16 @@ class Retriever(ABC):
     def examples(self) -> Sequence[Example]:
         return self.pool.examples
 
-    def search(self, queries: Iterable[Example | str], k: int = K, *, exclude_self: bool = False) -> list[list[Hit]]:
-        """Each query's k best examples, the best first; all of them if the pool has fewer.
+    def search(self, queries: Iterable[Example | str], k: int = K, *, exclude_self: bool = False) -> Hits:
+        """Each query's k best examples. If the pool has fewer for some query, k is lowered to that.
 
         `exclude_self` leaves out the examples that have the query's own input and image.
         """
         barred = self.pool.same_query if exclude_self else lambda _: np.empty(0, int)
-        return [
-            [Hit(row, score, self.examples[row]) for row, score in zip(rows.tolist(), scores.tolist(), strict=True)]
-            for rows, scores in self._ranked(Pool.of(queries, "queries"), k, barred)
-        ]
+        found = list(self._ranked(Pool.of(queries, "queries"), k, barred))
+        shape = len(found), min((len(rows) for rows, _ in found), default=0)
+        ids = np.array([rows[: shape[1]] for rows, _ in found], dtype=np.int64).reshape(shape)
+        return Hits(ids, np.array([scores[: shape[1]] for _, scores in found], float).reshape(shape), self.examples)
 
     def demos(
         self, query: Example | str | Iterable[Example | str], k: int = K, *, exclude_self: bool = False

@@ -17,7 +17,10 @@ import typer
 import interv as iv
 import retrieval as rt
 
-RUNS = [("bert-base-uncased", 5000), *(("sentence-transformers/all-MiniLM-L6-v2", n) for n in (5000, 50_000))]
+RUNS = [
+    ("google-bert/bert-base-uncased", 5000),
+    *(("sentence-transformers/all-MiniLM-L6-v2", n) for n in (5000, 50_000)),
+]
 TARGETS = "Targets: under 1,200 MB with BERT; apart from the index, under 10% more at 50,000 than at 5,000."
 
 
@@ -27,7 +30,7 @@ def measure(data, encoder, count):
     pool = [iv.Example(f"{n // len(task)} {e.input}", e.output) for n, e in enumerate(islice(cycle(task), count))]
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    index = rt.build(pool, encoder=rt.Encoder.load(encoder, device="cpu"), progress=False)
+    index = rt.CoRA.fit(pool, encoder=rt.Encoder.load(encoder, device="cpu"), progress=False)
     own = (held + index.vectors.nbytes + index.pool.keys.nbytes) / 1e6
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     print(f"{encoder}, {count:,} examples: peak {peak:,.0f} MB, index {own:.0f} MB, the rest {peak - own:,.0f} MB")

@@ -28,7 +28,7 @@ def main(data: Path):
     train, queries = (iv.Task.from_file(data / f"trec/{name}.jsonl") for name in ("train", "test"))
     asked = {query.input for query in queries}
     pool = random.Random(0).sample([each for each in train if each.input not in asked], 3000)
-    encoder = rt.Encoder.load("bert-base-uncased", remember=True)
+    encoder = rt.Encoder.load("google-bert/bert-base-uncased", remember=True)
     for name, options in RETRIEVERS.items():
         index, other = (rt.build(each, encoder=encoder, progress=False, **options) for each in (pool, pool[::-1]))
         found, again = ([[hit.example for hit in hits] for hits in each.search(queries)] for each in (index, other))

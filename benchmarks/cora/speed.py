@@ -18,7 +18,7 @@ import interv as iv
 import retrieval as rt
 from retrieval.cora.layers import cka, representatives
 
-BERT, EXAMPLES, QUERIES, BATCH = "bert-base-uncased", 4000, 200, 32
+BERT, EXAMPLES, QUERIES, BATCH = "google-bert/bert-base-uncased", 4000, 200, 32
 PRECISIONS = ["float32", "bfloat16", "int8"]
 TARGETS = {"the paper, transcribed": 2, "sentence-transformers": 1.25}
 
@@ -62,7 +62,7 @@ def main(data: Path, precisions: Annotated[list[str], typer.Option("--precision"
     for precision in precisions:
         model, tokenizer = iv.load_model(BERT, device="cpu")
         encoder = rt.Encoder(lowered(model, precision), tokenizer)
-        index, ours = timed(lambda encoder=encoder: rt.build(pool, encoder=encoder, progress=False))
+        index, ours = timed(lambda encoder=encoder: rt.CoRA.fit(pool, encoder=encoder, progress=False))
         found = [{hit.id for hit in hits} for hits in index.search(queries)]
         exact = exact or found
         overlap = np.mean([len(a & b) / 20 for a, b in zip(found, exact, strict=True)])
@@ -74,7 +74,7 @@ def main(data: Path, precisions: Annotated[list[str], typer.Option("--precision"
         if precision == "float32":
             peers["the paper, transcribed"] = timed(lambda m=model, t=tokenizer: transcription(m, t, pool))[1]
             with torch.backends.mkldnn.flags(enabled=False):
-                plain = timed(lambda encoder=encoder: rt.build(pool, encoder=encoder, progress=False))[1]
+                plain = timed(lambda encoder=encoder: rt.CoRA.fit(pool, encoder=encoder, progress=False))[1]
             print(f"  CoRA without oneDNN: {plain:.1f} s")
         for name, seconds in peers.items():
             target = f" (target {TARGETS[name]}×)" * (precision == "float32")

@@ -17,7 +17,7 @@ from retrieval.cora.features import Features, as_seen
 from retrieval.cora.layers import Choice, choose_layers
 from retrieval.cora.settings import TEXT_ONLY, VARIANTS, Settings, Variant
 from retrieval.cora.space import Space, fit_space, measure
-from retrieval.encoder import Encoder, EncoderIdentity, as_encoder, check_lengths
+from retrieval.encoder import Encoder, EncoderIdentity, as_encoder, check_lengths, default_encoder
 from retrieval.pool import Pool
 from retrieval.retriever import Ranking, Retriever, optional
 from retrieval.vectors import approximately_nearest, nearest
@@ -26,7 +26,9 @@ _LINKS = 32  # of each example in the FAISS graph
 
 
 @dataclass(eq=False, repr=False)
-class Index(Retriever):
+class CoRA(Retriever):
+    """An index of a pool, from `CoRA.fit` or `CoRA.load`."""
+
     pool: Pool
     vectors: np.ndarray  # [example, rank], of unit length
     encoder: Encoder
@@ -39,7 +41,21 @@ class Index(Retriever):
     _seen: dict[Path, Path] = field(default_factory=dict)  # by folder, the files that it last read or wrote there
 
     @classmethod
-    def build(cls, pool: Pool, encoder: Encoder, settings: Settings, stages: Stages) -> "Index":
+    def fit(
+        cls,
+        pool: Iterable[Example],
+        encoder: Encoder | str | os.PathLike[str] | None = None,
+        *,
+        progress: bool = True,
+        **options: Any,
+    ) -> "CoRA":
+        """With images it is CoRA-M. The encoder is by default BERT, or SigLIP. docs/retrieval.md lists the options."""
+        settings, examples = Settings(**options), Pool.labelled(pool)
+        loaded = as_encoder(encoder or default_encoder(images=examples.has_images))
+        return cls.build(examples, loaded, settings, Stages(shown=progress))
+
+    @classmethod
+    def build(cls, pool: Pool, encoder: Encoder, settings: Settings, stages: Stages) -> "CoRA":
         settings = replace(settings, variant=settings.variant or ("full" if pool.has_images else TEXT_ONLY))
         variant = VARIANTS[str(settings.variant)]
         _check(pool, encoder, settings, images=variant.searched or variant.conditions)
@@ -59,6 +75,33 @@ class Index(Retriever):
         with stages.stage("Placing the examples"):
             vectors = space.place(seen, features, stages.advance)
         return cls(pool, vectors, encoder, settings, choice, space, encoder.identity(), settings.approximate)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        encoder: Encoder | str | os.PathLike[str] | None = None,
+        *,
+        truncate: bool = False,
+        device: str | None = None,
+        dtype: str | None = None,
+    ) -> "CoRA":
+        """A saved index, mapped into memory. It accepts only the encoder that it names, and by default loads that."""
+        fields, arrays, pool, data = storage.read(Path(folder))
+        try:
+            settings, identity = Settings(**fields["settings"]), EncoderIdentity(**fields["encoder"])
+            space = Space(arrays["mean"], arrays["projection"], fields["strength"], fields["retained_energy"])
+            vectors, choice = arrays["vectors"], Choice(**fields["choice"])
+        except (KeyError, TypeError) as error:
+            raise storage.damaged(Path(folder), error) from error
+        if not (encoder := encoder or identity.name):
+            raise IntervError(f"The index in {folder} does not name its encoder. Pass the one that built it.")
+        loaded = as_encoder(encoder, device=device, dtype=dtype)
+        identity.require(loaded.identity())
+        graph, settings = arrays.get("graph"), replace(settings, truncate=settings.truncate or truncate)
+        return cls(
+            pool, vectors, loaded, settings, choice, space, identity, settings.approximate, graph, {data.parent: data}
+        )
 
     @property
     def layers(self) -> list[int]:
@@ -136,9 +179,9 @@ class Index(Retriever):
         return plot_layers(self.choice, ax)
 
     def __repr__(self) -> str:
-        name = "CoRA" if self.settings.variant == TEXT_ONLY else f"CoRA-M ({self.settings.variant})"
+        images = "" if self.settings.variant == TEXT_ONLY else f"{self.settings.variant} multimodal, "
         return (
-            f"Index({name}, {self.settings.method} method, {len(self):,} examples, "
+            f"CoRA({images}{self.settings.method} method, {len(self):,} examples, "
             f"layers {', '.join(map(str, self.layers))} of {self.identity.name or 'an unnamed encoder'}, "
             f"rank {self.vectors.shape[1]})"
         )
@@ -151,29 +194,3 @@ def _check(pool: Pool, encoder: Encoder, settings: Settings, *, images: bool) ->
         pool.require("input", "an index that is searched by text")
     if not settings.truncate:
         check_lengths(encoder.tokenizer, encoder.window, pool.examples, "input")
-
-
-def load(
-    folder: str | os.PathLike[str],
-    encoder: Encoder | str | os.PathLike[str] | None = None,
-    *,
-    truncate: bool = False,
-    device: str | None = None,
-    dtype: str | None = None,
-) -> Index:
-    """A saved index, mapped into memory. The encoder is by default the one that it names, and no other is accepted."""
-    fields, arrays, pool, data = storage.read(Path(folder))
-    try:
-        settings, identity = Settings(**fields["settings"]), EncoderIdentity(**fields["encoder"])
-        space = Space(arrays["mean"], arrays["projection"], fields["strength"], fields["retained_energy"])
-        vectors, choice = arrays["vectors"], Choice(**fields["choice"])
-    except (KeyError, TypeError) as error:
-        raise storage.damaged(Path(folder), error) from error
-    if not (encoder := encoder or identity.name):
-        raise IntervError(f"The index in {folder} does not name its encoder. Pass the one that built it.")
-    loaded = as_encoder(encoder, device=device, dtype=dtype)
-    identity.require(loaded.identity())
-    graph, settings = arrays.get("graph"), replace(settings, truncate=settings.truncate or truncate)
-    return Index(
-        pool, vectors, loaded, settings, choice, space, identity, settings.approximate, graph, {data.parent: data}
-    )

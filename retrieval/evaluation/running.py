@@ -131,8 +131,7 @@ def _retrieve(
         known = {part: getattr(retriever, part) for part in ("encoder", "layers") if hasattr(retriever, part)}
         built[name] = {key: str(value) for key, value in ({"retriever": plan.name} | plan.options | known).items()}
         for size in sizes:  # DPP's best few are not the first of its best many
-            hits = retriever.search(queries.examples, size) if size else [[] for _ in queries.examples]
-            found[name, size] = [[hit.id for hit in row] for row in hits]
+            found[name, size] = retriever.search(queries.examples, size).ids.tolist() if size else [[]] * len(queries)
     return found, built
 
 

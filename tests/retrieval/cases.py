@@ -72,7 +72,7 @@ def contents(found):
 
 
 def ids(found):
-    return [[hit.id for hit in hits] for hits in found]
+    return found.ids.tolist()
 
 
 def scores(retriever, queries):

@@ -199,7 +199,7 @@ ODD = {
 def test_odd_pools_give_whole_finite_results(name, options, tmp_path):
     index = build(ODD[name], **options)
     index.save(tmp_path)
-    for each in (index, rt.load(tmp_path, index.encoder)):
+    for each in (index, rt.CoRA.load(tmp_path, index.encoder)):
         (hits,) = each.search([replace(ODD[name][0], input="a blue")], 50)
         assert sorted(hit.id for hit in hits) == list(range(len(index)))
         assert all(abs(hit.score) < 1.001 for hit in hits)
@@ -243,6 +243,13 @@ def test_long_text_is_cut_only_on_request():
     index = build([*pool(20), LONG], truncate=True)
     (hit,) = index.search([LONG.input + " blue"], 1)[0]
     assert (hit.example, hit.score) == (LONG, pytest.approx(1))
+
+
+def test_another_models_tokenizer_is_named():
+    model, tokenizer = cases.parts("bert")
+    tokenizer.add_tokens(["red"])
+    with pytest.raises(iv.IntervError, match="encoder's own"):
+        build(pool(9), encoder=rt.Encoder(model, tokenizer))
 
 
 def test_an_encoder_that_overflows_is_named():

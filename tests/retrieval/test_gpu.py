@@ -15,7 +15,7 @@ def test_an_index_from_a_gpu_serves_a_cpu(family, tmp_path, monkeypatch):
     (model, processor), images = cases.parts(family), family in cases.DUAL
     examples, queries = cases.pool(80, images=images), cases.pool(5, seed=1, images=images)
     cases.build(examples, encoder=rt.Encoder(model.cuda(), processor)).save(tmp_path)
-    ours, theirs = rt.load(tmp_path, cases.encoder(family)), cases.build(examples, encoder=cases.encoder(family))
+    ours, theirs = rt.CoRA.load(tmp_path, cases.encoder(family)), cases.build(examples, encoder=cases.encoder(family))
     np.testing.assert_allclose(cases.scores(ours, queries), cases.scores(theirs, queries), atol=1e-3)
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.real
 def test_bert_groups_words_by_their_output():
     animals, fruit = "dog cat horse cow sheep lion wolf bear", "apple pear plum peach lemon cherry grape mango"
     pool = [iv.Example(word, name) for name, words in (("animal", animals), ("fruit", fruit)) for word in words.split()]
-    index = rt.build(pool, progress=False)
+    index = rt.CoRA.fit(iter(pool), progress=False)
     assert [{hit.example.output for hit in hits} for hits in index.search(["tiger", "banana"], 4)] == [
         {"animal"},
         {"fruit"},

@@ -43,6 +43,7 @@ def test_the_contract(name):
     examples = [*EXAMPLES, replace(EXAMPLES[0], output="other"), EXAMPLES[1]]
     retriever = build(examples, name)
     found = retriever.search(QUERIES, 7)
+    assert found.ids.shape == found.scores.shape == (5, 7)
     for hits in found:
         assert len({hit.id for hit in hits}) == 7 and all(examples[hit.id] is hit.example for hit in hits)
         assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
@@ -50,8 +51,8 @@ def test_the_contract(name):
     assert retriever.demos(QUERIES[2], 7) == [hit.example for hit in found[2]][::-1]
     assert set(map(id, retriever.demos(QUERIES, 7))) >= {id(hits[0].example) for hits in found}
     assert sorted(ids(retriever.search(examples[:1], 99, exclude_self=True))[0]) == [*range(1, 40), 41]
-    assert build(examples[:1], name).search(examples[:1], exclude_self=True) == [[]]
-    assert retriever.search([]) == []
+    assert build(examples[:1], name).search(examples[:2], exclude_self=True).ids.shape == (2, 0)
+    assert len(retriever.search([])) == 0
     for bad, message in (((QUERIES, 0), "k is a whole number"), (("a red",), "is a list"), (([""],), "no input")):
         with pytest.raises(iv.IntervError, match=message):
             retriever.search(*bad)

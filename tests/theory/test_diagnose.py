@@ -95,7 +95,7 @@ def test_the_confirming_queries_choose_no_recipe(loaded, report):
     assert (len(searched), other.confirming_queries) == (6, 6)
     assert [each.recipe for each in other.families.values()] == [each.recipe for each in report.families.values()]
     static = other.families["local_static"]
-    assert (static.searched_recovery, static.confirmed_recovery) == (1, 0)
+    assert (static.searched_recovery, static.confirmed_recovery) == (2, 0)  # the spoilt half has no gain
     assert (other.recommendation.family, other.recommendation.reason) == ("explicit", "missed_target")
 
 
