@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+_IN_MEMORY = 2**22  # bytes, so that a search needs no disk
+
 
 class Memo:
     def __init__(self, encode: Callable[[list[Any]], np.ndarray]) -> None:
         self.encode = encode
         self._places: dict[int, int] = {}
         self._pinned = 0
-        self._file: Any = tempfile.TemporaryFile(buffering=2**12)  # noqa: SIM115
+        self._file: Any = tempfile.SpooledTemporaryFile(_IN_MEMORY, buffering=2**12)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def __call__(self, keys: Sequence[int], items: Sequence[Any]) -> np.ndarray:

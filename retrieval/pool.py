@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,8 +61,7 @@ class Pool:
         def keys(example: Example) -> tuple[int, ...]:
             if example.image is None and not example.input.strip():
                 raise IntervError(f"{example.where} has no input and no image. Fill one in or remove it.")
-            handle = example.image if isinstance(example.image, str | Path) else id(example.image)
-            if handle not in images:
+            if (handle := example.image_handle) not in images:
                 images[handle] = 0 if example.image is None else digest(content_key(example))
             query = digest(example.input, images[handle])
             whole = digest(query, example.output, example.answers, example.options)

@@ -3,9 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -105,10 +103,3 @@ def whole(name: str, value: object, least: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise IntervError(f"{name} is a whole number from {least}; got {value!r}.")
     return int(value)
-
-
-def optional(module: str, extra: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise IntervError(f"This needs {module} ({error}). Install interv with its [{extra}] extra.") from error

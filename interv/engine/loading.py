@@ -1,5 +1,6 @@
 """Loading a model by name, with safe defaults."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,20 @@ def explained(name: Name) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise IntervError(f"Cannot load {name}. Give a Hugging Face model name or a model folder. ({cause})") from error
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It lists the heads that an encoder leaves unused. Weights that are missing or misshapen get our own error."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    (logger := logging.getLogger("transformers.modeling_utils")).addFilter(wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)
 
 
 def _readers(config: Any) -> tuple[Any, Any]:
@@ -76,7 +91,7 @@ def load_weights(
     reader = _readers(config)[1]
     target, dtype = placement(device, dtype)
     safely = {"use_safetensors": True, "trust_remote_code": False}
-    with explained(name):
+    with explained(name), _without_load_report():
         model, loaded = reader.from_pretrained(
             name, revision=revision, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **safely
         )

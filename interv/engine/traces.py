@@ -108,7 +108,7 @@ class Traces:
 def _stored(example: Example, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """An image file is stored by its name. One in memory is added to `tensors`, as a PNG."""
     fields: dict[str, Any] = {name: getattr(example, name) for name in ("input", "output", "answers", "options")}
-    if not isinstance(example.image, Image.Image):
+    if isinstance(example.image, str | os.PathLike | None):
         return fields | {"image": example.image and os.fspath(example.image)}
     if (name := f"image/{content_key(example)}") not in tensors:
         open_image(example).save(png := io.BytesIO(), format="png")

@@ -15,11 +15,13 @@ def open_image(example: Example) -> Image.Image:
     """The picture as a viewer shows it: upright, in RGB, on white where it is transparent."""
     assert example.image is not None
     try:
-        if isinstance(example.image, Image.Image):
-            image = ImageOps.exif_transpose(example.image)
-        else:
+        if isinstance(example.image, str | Path):
             with Image.open(example.image) as file:
                 image = ImageOps.exif_transpose(file)
+        elif isinstance(given := example.image() if callable(example.image) else example.image, Image.Image):
+            image = ImageOps.exif_transpose(given)
+        else:
+            raise ValueError(f"its source gave {type(given).__name__}")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise _unreadable(example, error) from error
     if image.mode.startswith("I;16"):  # Pillow would clip these to white
@@ -31,12 +33,11 @@ def open_image(example: Example) -> Image.Image:
 
 def content_key(example: Example) -> str:
     """Equal for copies of one image."""
-    assert example.image is not None
-    if isinstance(example.image, Image.Image):
+    if (file := example.image_file) is None:
         image = open_image(example)
         return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()
     try:
-        return hashlib.sha256(Path(example.image).read_bytes()).hexdigest()
+        return hashlib.sha256(file.read_bytes()).hexdigest()
     except OSError as error:
         raise _unreadable(example, error) from error
 

@@ -229,7 +229,7 @@ class Prompter:
 
     def _turn(self, example: Example, text: str) -> tuple[np.ndarray, Picture]:
         """An image and the text up to the next one. No token spans a placeholder, so these join to the whole prompt."""
-        handle = id(example.image) if isinstance(example.image, Image) else example.image
+        handle = example.image_handle
         if handle not in self._keys:
             self._keys[handle] = content_key(example), example  # the example keeps its image's id in use
         key = self._keys[handle][0]

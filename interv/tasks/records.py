@@ -23,10 +23,16 @@ def column_key(name: str) -> str:
 
 
 def read_records(path: Path, required: Collection[str], known: Collection[str]) -> Iterator[Record]:
-    """A table's header is its first row with every `required` column and at least one `known` one."""
+    """JSON Lines, or a table, whose header is its first row with every `required` column and a `known` one."""
     suffix = path.suffix.lower()
-    if suffix not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt"):
+    if suffix not in (".jsonl", ".ndjson", ".csv", ".tsv", ".txt"):
         raise IntervError(f"{path} is not a task file. Save it as .json, .jsonl, .csv or .tsv.")
+    if suffix in (".jsonl", ".ndjson"):
+        return _objects(_json_lines(path, _text(path)))
+    return _table(path, _text(path), required, known)
+
+
+def _text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -35,22 +41,22 @@ def read_records(path: Path, required: Collection[str], known: Collection[str]) 
         raise IntervError(f"{path} is empty. Add examples to it.")
     if text.lstrip().startswith("```"):
         raise IntervError(f"{path} is wrapped in a Markdown code fence. Remove the lines that start with ```.")
-    if suffix == ".json":
-        return _objects(_json_items(path, text))
-    if suffix in (".jsonl", ".ndjson"):
-        return _objects(_json_lines(path, text))
-    return _table(path, text, required, known)
+    return text
 
 
-def _json_items(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+def read_json(path: Path, **options: Any) -> Any:
+    """Numbers stay text."""
     try:
-        items = _parse_json(text)
+        return _parse_json(_text(path), **options)
     except json.JSONDecodeError as error:
         hint = "If it has one object a line, name it .jsonl." if error.msg == "Extra data" else _JSON_RULES
         raise IntervError(f"{path} is not valid JSON: {error}. {hint}") from error
+
+
+def json_records(path: Path, items: Any) -> Iterator[Record]:
     if not isinstance(items, list):
         raise IntervError(f'{path} must hold a list of objects, such as [{{"input": "hot", "output": "cold"}}].')
-    return ((f"{path}, row {number}", item) for number, item in enumerate(items, 1))
+    return _objects((f"{path}, row {number}", item) for number, item in enumerate(items, 1))
 
 
 def _json_lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:

@@ -4,9 +4,6 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-from PIL.Image import Image
 
 from interv.errors import IntervError
 from interv.tasks.example import Example
@@ -41,7 +38,7 @@ def group_key(example: Example) -> Hashable:
 def _cheap_key(example: Example) -> Hashable:
     if example.image is None:
         return " ".join(example.input.casefold().split())
-    return id(example.image) if isinstance(example.image, Image) else Path(example.image)
+    return example.image_handle
 
 
 def split(

@@ -9,11 +9,12 @@ import numpy as np
 
 from interv.engine.kernels import fast_linear
 from interv.engine.loading import explained
+from interv.extras import optional
 from interv.progress import Stages
 from interv.tasks.example import Example
 from retrieval.encoder import Encoder, check_lengths
 from retrieval.pool import Pool
-from retrieval.retriever import Ranking, Retriever, optional, whole
+from retrieval.retriever import Ranking, Retriever, whole
 from retrieval.vectors import dots, nearest, unit
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

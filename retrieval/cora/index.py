@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from interv.errors import IntervError
+from interv.extras import optional
 from interv.progress import Stages
 from interv.tasks.example import Example
 from retrieval.cora import storage
@@ -19,7 +20,7 @@ from retrieval.cora.settings import TEXT_ONLY, VARIANTS, Settings, Variant
 from retrieval.cora.space import Space, fit_space, measure
 from retrieval.encoder import Encoder, EncoderIdentity, as_encoder, check_lengths, default_encoder
 from retrieval.pool import Pool
-from retrieval.retriever import Ranking, Retriever, optional
+from retrieval.retriever import Ranking, Retriever
 from retrieval.vectors import approximately_nearest, nearest
 
 _LINKS = 32  # of each example in the FAISS graph

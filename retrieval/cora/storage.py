@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from PIL import Image
 
 from interv.errors import IntervError
 from interv.files import read_versioned, write_atomically
@@ -121,17 +120,16 @@ def _write_examples(data: Path, pool: Pool) -> tuple[dict[str, int], np.ndarray]
 
 def _write_image(folder: Path, example: Example, encoded: int) -> dict[str, Any]:
     """Under the hash of its content, so that each is kept once."""
-    assert example.image is not None
     if digest(key := content_key(example)) != encoded:
         raise IntervError(f"{example.where}: the image has changed since it was encoded. Build the index again.")
-    if isinstance(example.image, Image.Image):
+    if (file := example.image_file) is None:
         open_image(example).save(png := io.BytesIO(), format="png")
         content, suffix = png.getvalue(), "png"
     else:
-        content, suffix = Path(example.image).read_bytes(), re.sub(r"\W", "", Path(example.image).suffix.lower())
+        content, suffix = file.read_bytes(), re.sub(r"\W", "", file.suffix.lower())
     if not (path := folder / f"{key}.{suffix or 'image'}").exists() or path.read_bytes() != content:
         write_atomically(path, content)
-    return {"image": path.name} | ({"in_memory": True} if isinstance(example.image, Image.Image) else {})
+    return {"image": path.name} | ({} if file else {"in_memory": True})
 
 
 def _checksum(path: Path) -> str:
