@@ -32,11 +32,18 @@ _EXPORTS = {
     "theory.rule": ["Calibration"],
     "report.report": ["Report", "diagnose"],
     "study.study": ["Study", "run_study"],
+    "methods.catalog": ["METHODS", "fit_method"],
+    "methods.refining": ["refine"],
+    "comparison.running": ["compare"],
+    "comparison.result": ["Comparison"],
+    "library": ["Library"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
+    from interv.comparison.result import Comparison as Comparison
+    from interv.comparison.running import compare as compare
     from interv.engine.loading import load_model as load_model
     from interv.engine.predict import key_labels as key_labels
     from interv.engine.predict import predict as predict
@@ -56,6 +63,10 @@ if TYPE_CHECKING:
     from interv.interventions.loading import load as load
     from interv.interventions.routing import Routing as Routing
     from interv.interventions.static import Static as Static
+    from interv.library import Library as Library
+    from interv.methods.catalog import METHODS as METHODS
+    from interv.methods.catalog import fit_method as fit_method
+    from interv.methods.refining import refine as refine
     from interv.report.report import Report as Report
     from interv.report.report import diagnose as diagnose
     from interv.study.study import Study as Study

@@ -16,6 +16,20 @@ class Stages:
         self.seconds: dict[str, float] = {}
         self.advance: Callable[[float], None] = lambda _: None  # takes the fraction done of the current run
 
+    def fresh(self) -> "Stages":
+        """Shown alike, with no times of its own yet."""
+        return Stages(shown=not self._console.quiet)
+
+    @contextmanager
+    def part(self, number: int, parts: int) -> Iterator[None]:
+        """Inside, progress counts towards one of the stage's equal parts."""
+        before = self.advance
+        self.advance = lambda done: before((number + done) / parts)
+        try:
+            yield
+        finally:
+            self.advance = before
+
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True, emoji=False)
 

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import pytest
+import torch
+
 import interv as iv
 import retrieval as rt
 from tests.study.cases import evidence
@@ -37,3 +40,23 @@ def test_a_comparison():
     result = rt.Comparison.load(STORED / "comparison-v1.json")
     assert (result.trial("cora", 2).answers, result.trial("cora").demos) == (["up", "é"], [[3, 1], [2]])
     assert "50.0%" in str(result)
+
+
+def test_the_published_methods_edits():
+    affine, shift, routing, turn = (
+        iv.load(STORED / f"{kind}-v1.safetensors") for kind in ("affine", "head_shift", "gated_routing", "turn")
+    )
+    state = torch.tensor([3.0, 0])
+    assert affine.combine(state, affine.values(None)[iv.Site("mlp", 1)]).tolist() == [7, -1]
+    assert turn.combine(state, turn.vectors[iv.Site("mlp", 0)]).tolist() == pytest.approx([4.5**0.5] * 2)
+    assert shift.values(None)[iv.Site("heads", 0)].tolist() == [1, 2]
+    assert shift.gates(iv.Site("heads", 0), state[None], torch.tensor([2.5])).tolist() == [0.5]
+    ((site, coefficients),) = routing.values(torch.tensor([[20.0]])).items()
+    keys = routing.project_keys(site, torch.ones(1, 1, 2))
+    assert routing.bias(site, coefficients, state[None, None], keys, torch.tensor([[True]])).item() == 3
+
+
+def test_a_library():
+    entry = iv.Library(STORED / "library-v1")["old"]
+    assert entry.profile["kind"] == "static"
+    torch.testing.assert_close(entry.intervention.state_dict(), iv.load(STORED / "static-v1.safetensors").state_dict())

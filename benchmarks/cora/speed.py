@@ -56,8 +56,10 @@ def transcription(model, tokenizer, pool):
     return x @ np.linalg.svd(fitted, full_matrices=False)[2][:256].T
 
 
-def main(data: Path, precisions: Annotated[list[str], typer.Option("--precision")] = PRECISIONS):
-    pool = list(iv.Task.from_file(data / "sst5/train.jsonl")[:EXAMPLES])
+def main(
+    data: Path, precisions: Annotated[list[str], typer.Option("--precision")] = PRECISIONS, examples: int = EXAMPLES
+):
+    pool = list(iv.Task.from_file(data / "sst5/train.jsonl")[:examples])
     queries, exact = iv.Task.from_file(data / "sst5/dev.jsonl")[:QUERIES], None
     for precision in precisions:
         model, tokenizer = iv.load_model(BERT, device="cpu")

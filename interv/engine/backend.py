@@ -25,6 +25,9 @@ class Backend(Protocol):
         Attention logits are left-padded with zeros, and are not read under an edit.
         """
 
+    def endings(self, prompts: Sequence[Prompt], counts: Sequence[int], sites: list[Site]) -> list[dict[Site, Tensor]]:
+        """By prompt, each site's [token, width] activations at so many of its last tokens, on the CPU."""
+
     def keys(self, prompts: Sequence[Prompt], layers: Sequence[int], sink: KeySink) -> None:
         """Hand `sink` every token's keys before rotary embedding, left-padded with zeros."""
 

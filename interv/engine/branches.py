@@ -20,7 +20,7 @@ from interv.engine.per_query import values_for
 from interv.engine.routing import Routed, RoutedAttention
 from interv.hooks.anatomy import Visitor
 from interv.hooks.blocks import Blocks
-from interv.hooks.edit import Edit, parts, routes
+from interv.hooks.edit import Edit, gated, parts, routes
 from interv.hooks.logits import attention_logits
 from interv.hooks.sites import Site
 from interv.hooks.tokens import select_by_offset
@@ -42,7 +42,7 @@ def _suits_lanes(edit: Edit) -> bool:
     if routes(edit):
         return edit.at == "last"
     late = isinstance(edit.at, str) and edit.at in ("last", "answer", "generated")
-    return late and not any(site.has_keys for site in edit.sites)
+    return late and not gated(edit) and not any(site.has_keys for site in edit.sites)
 
 
 def first_layer(edit: Edit | None, depth: int) -> int:
@@ -97,10 +97,12 @@ class Branches:
         record: Iterable[Site],
         key_layers: set[int],
         keep: bool,
+        endings: Sequence[int] = (),
     ) -> None:
         """Run the queries' own tokens, `ids`, through `depth` layers. Lanes can follow only with `keep`.
 
-        `first` is the first query's place in the whole call.
+        `first` is the first query's place in the whole call. With `endings`, so many of each query's last tokens are
+        recorded, one after another, in place of its last alone.
         """
         self.blocks, self.first, self.depth, self.key_layers = blocks, first, depth, key_layers
         start, counts = sum(len(segment.tree.query) for segment in prefix), np.array([len(row) for row in ids])
@@ -113,7 +115,12 @@ class Branches:
         self._places = cache(partial(_key_places, start, counts))
         self.states: States = {}
         last, record = torch.from_numpy(counts.cumsum() - 1), list(record)
-        visitors = recorders((site for site in record if not site.has_keys), last, self.states)
+        rows = (
+            torch.cat([end - torch.arange(n).flip(0) for end, n in zip(last, endings, strict=True)])
+            if endings
+            else last
+        )
+        visitors = recorders((site for site in record if not site.has_keys), rows, self.states)
         visitors += attention.segment.key_recorders(key_layers)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

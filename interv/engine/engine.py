@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from interv.engine.backend import Answers, Backend, Edits, Tick
 from interv.engine.batching import Budget
 from interv.engine.branches import can_branch
-from interv.engine.features import ImageStore
+from interv.engine.features import ImageFeatures, ImageStore
 from interv.engine.packed import Packed
 from interv.engine.per_query import check_values
 from interv.engine.plain import Plain
@@ -49,9 +49,10 @@ class Engine:
         self.anatomy, self.prompter = Anatomy(model), prompter
         default = 1024 if self.anatomy.device.type == "cpu" else 8192
         budget = Budget(default if batch_tokens is None else batch_tokens)
+        self.features = ImageFeatures(Blocks(self.anatomy), prompter, budget, images)
         self._plain = Plain(self.anatomy, prompter, budget, tick)
         packs = fast and Blocks.supports(self.anatomy)
-        self._packed = Packed(Blocks(self.anatomy), prompter, budget, tick, images) if packs else None
+        self._packed = Packed(Blocks(self.anatomy), budget, tick, self.features) if packs else None
         self._gold: dict[tuple[str, bool, str, bool], list[int]] = {}
 
     def retain(self, prompts: Sequence[Prompt], sites: Sequence[Site]) -> None:
@@ -98,6 +99,12 @@ class Engine:
         states = self.zeros(len(prompts), sites, keys=keys or max(len(prompt.ids) for prompt in prompts))
         self.accumulate(prompts, states, edit=edit)
         return states
+
+    def endings(self, prompts: Sequence[Prompt], counts: Sequence[int], sites: list[Site]) -> list[dict[Site, Tensor]]:
+        """By prompt, each site's [token, width] activations at so many of its last tokens."""
+        found: list[dict[Site, Tensor]] = []
+        self._route(prompts, [None], lambda backend, _: found.extend(backend.endings(prompts, counts, sites)))
+        return found
 
     def keys(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> dict[int, Float[Tensor, "prompt key width"]]:
         """Every token's keys before rotary embedding, left-padded with zeros."""

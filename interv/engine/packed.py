@@ -1,8 +1,9 @@
 """The fast backend: images encoded once, one shared prefix, queries packed without padding, edits as branches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,12 @@ from interv.engine.attention import SHARED, Segment, Tree, TreeAttention
 from interv.engine.backend import Answers, Edits, KeySink, Sink, Tick, Unfinished
 from interv.engine.batching import Budget
 from interv.engine.branches import Branches, Lanes, first_layer, recorders, routed_layers, starting_points
-from interv.engine.features import ImageFeatures, ImageStore
+from interv.engine.features import ImageFeatures
 from interv.engine.kernels import fast_linear
 from interv.hooks.blocks import Blocks
 from interv.hooks.edit import Edit
 from interv.hooks.sites import Site
-from interv.tasks.prompts import Prompt, Prompter
+from interv.tasks.prompts import Prompt
 
 _LOGITS_AT_ONCE = 128  # rows: with a large vocabulary, logits are the biggest tensor of a pass
 _RETAINED_BYTES = 2**30  # for each list of prompts
@@ -31,11 +32,8 @@ class _Retained:
 
 
 class Packed:
-    def __init__(
-        self, blocks: Blocks, prompter: Prompter, budget: Budget, tick: Tick, images: ImageStore | None
-    ) -> None:
-        self.blocks, self.budget, self.tick = blocks, budget, tick
-        self.features = ImageFeatures(blocks, prompter, budget, images)
+    def __init__(self, blocks: Blocks, budget: Budget, tick: Tick, features: ImageFeatures) -> None:
+        self.blocks, self.budget, self.tick, self.features = blocks, budget, tick, features
         self.depth = len(blocks.anatomy.blocks)
         self._retained: dict[tuple[Prompt, ...], _Retained] = {}
 
@@ -55,6 +53,25 @@ class Packed:
 
         depth = 1 + max(site.layer for site in (*sites, *(edit.sites if edit else ())))
         self._batches(prompts, [edit] if edit else [], work, depth=depth, record=sites)
+
+    def endings(self, prompts: Sequence[Prompt], counts: Sequence[int], sites: list[Site]) -> list[dict[Site, Tensor]]:
+        begun = [replace(each, ids=each.ids[: len(each.ids) - n + 1]) for each, n in zip(prompts, counts, strict=True)]
+        length, pictures = shared_prefix(begun, self.blocks.anatomy.image_token_id)
+        depth, found = 1 + max(site.layer for site in sites), list[dict[Site, Tensor]]()
+
+        def batch(part: slice) -> None:
+            ids = [prompt.ids[length:] for prompt in prompts[part]]
+            images = self.features.of([each for prompt in prompts[part] for each in prompt.pictures[pictures:]])
+            options: dict[str, Any] = {"first": part.start, "depth": depth, "key_layers": set(), "keep": False}
+            states = Branches(self.blocks, prefix, ids, images, record=sites, endings=counts[part], **options).states
+            by_site = [states[site].cpu().split(list(counts[part])) for site in sites]
+            found.extend(dict(zip(sites, each, strict=True)) for each in zip(*by_site, strict=True))
+            self.tick(part.stop / len(prompts))
+
+        with self.blocks.opened(), fast_linear(self.blocks.anatomy.device):
+            prefix = [self._prefix(prompts[0], length, pictures, depth, set())] if length else []
+            self.budget.each([len(prompt.ids) - length for prompt in prompts], batch)
+        return found
 
     def keys(self, prompts: Sequence[Prompt], layers: Sequence[int], sink: KeySink) -> None:
         def work(part: slice, branches: Branches) -> None:

@@ -51,6 +51,18 @@ class Plain:
 
         self._batches(prompts, work)
 
+    def endings(self, prompts: Sequence[Prompt], counts: Sequence[int], sites: list[Site]) -> list[dict[Site, Tensor]]:
+        found = []
+
+        def work(part: slice, inputs: dict[str, Tensor]) -> None:
+            with record(self.anatomy.model, sites, at="all") as recording:
+                self.anatomy.base(**_positioned(inputs), use_cache=False)
+            states = {site: each.cpu() for site, each in recording.items()}
+            found.extend([{s: states[s][row, -n:].clone() for s in sites} for row, n in enumerate(counts[part])])
+
+        self._batches(prompts, work)
+        return found
+
     def keys(self, prompts: Sequence[Prompt], layers: Sequence[int], sink: KeySink) -> None:
         def work(part: slice, inputs: dict[str, Tensor]) -> None:
             with record(self.anatomy.model, [Site("k", layer) for layer in layers], at="all") as states:

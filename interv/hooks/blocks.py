@@ -128,6 +128,12 @@ class Blocks:
             )
         return calls
 
+    def from_heads(self, layer: int, heads: Float[Tensor, " heads_width"]) -> Float[Tensor, " width"]:
+        """What these outputs of a layer's heads add to the residual stream, without the projection's bias."""
+        projection = self.anatomy.blocks[layer].get_submodule(self.anatomy.layout.heads.path)
+        both = torch.stack([heads, 0 * heads]).to(self.anatomy.device, self.anatomy.model.dtype)
+        return torch.sub(*projection(both).float().cpu())
+
     def logits(self, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
         norm: nn.Module = self.anatomy.stack.get_submodule(self.anatomy.layout.final_norm)
         return self.anatomy.model.get_output_embeddings()(norm(hidden)).float()

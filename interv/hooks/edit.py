@@ -17,8 +17,11 @@ class Edit(Protocol):
     """What the hooks and the engine need of an intervention: where, which value, and how."""
 
     at: Selector
-    reads: Site | None  # the site whose state at the last prompt token decides the values
     identity: ModelIdentity | None
+
+    @property
+    def reads(self) -> Site | None:
+        """The site whose state at the last prompt token decides the values."""
 
     @property
     def sites(self) -> tuple[Site, ...]: ...
@@ -47,6 +50,19 @@ class RoutingEdit(Edit, Protocol):
         keys: Float[Tensor, "#batch key rank"],
         own: Bool[Tensor, "batch key"],
     ) -> Float[Tensor, "batch row head key"]: ...
+
+
+class GatedEdit(Edit, Protocol):
+    """Its value at a layer's heads is scaled, for each token and head, by what that head's attention found."""
+
+    def gates(
+        self, site: Site, queries: Float[Tensor, "batch row head dim"], log_sums: Float[Tensor, "batch row head"]
+    ) -> Float[Tensor, "batch row head"]:
+        """`log_sums` has the logarithm of each softmax's denominator."""
+
+
+def gated(edit: Edit) -> TypeGuard[GatedEdit]:
+    return hasattr(edit, "gates")
 
 
 def routes(edit: Edit) -> TypeGuard[RoutingEdit]:

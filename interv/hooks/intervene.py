@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
-from interv.hooks.edit import Edit, RoutingEdit, check_edit, parts, routes
+from interv.hooks.edit import Edit, GatedEdit, RoutingEdit, check_edit, gated, parts, routes
 from interv.hooks.logits import Rows
 from interv.hooks.passes import Pass
 from interv.hooks.session import Listener, PromptLengths, Visit, listen
@@ -136,6 +136,25 @@ class _Router(_Editor):
         return torch.where(self._selected(site, rows), logits + bias, logits)
 
 
+class _Gater(_Editor):
+    edit: GatedEdit
+
+    def visitors(self) -> list[tuple[Site, Visit]]:
+        read = [(Site("attn_logits", site.layer), partial(self._read_gates, site)) for site in self.edit.sites]
+        return [*read, *super().visitors()]
+
+    def _read_gates(self, site: Site, logits: Tensor, rows: Rows) -> None:
+        log_sums = logits.masked_fill(~rows.visible[:, :, None], torch.finfo(logits.dtype).min).logsumexp(dim=-1)
+        found = self.edit.gates(site, rows.queries, log_sums)
+        whole = found.new_zeros(*self.here.shape, found.shape[-1])
+        self.gates = whole.scatter(1, rows.tokens[:, :, None].expand_as(found), found)
+
+    def _aligned(self, site: Site, value: Tensor) -> Tensor:
+        return (self.gates[..., None] * value.to(self.gates.device).unflatten(-1, (self.gates.shape[-1], -1))).flatten(
+            2
+        )
+
+
 @contextmanager
 def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLengths = None) -> Iterator[None]:
     """Apply the interventions to the model's forward passes and `generate` calls inside the block.
@@ -150,6 +169,7 @@ def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLeng
     with ExitStack() as stack:
         for edit in interventions:
             for part in parts(edit):  # a pass over prompts alone leaves a follow-up nothing to do
-                editor = (_Router if routes(part) else _Editor)(part, prompt_lengths, may_idle=part is not edit)
+                kind = _Router if routes(part) else _Gater if gated(part) else _Editor
+                editor = kind(part, prompt_lengths, may_idle=part is not edit)
                 stack.enter_context(listen(anatomy, editor))
         yield

@@ -30,6 +30,7 @@ class Rows:
 
     tokens: Int[Tensor, "batch row"]
     visible: Bool[Tensor, "batch row key"]
+    queries: Float[Tensor, "batch row head dim"]  # after rotary embedding
 
 
 def attention_logits(
@@ -74,7 +75,7 @@ class Call:
             query, self.key[:, :, :held], self.options.get("scaling"), self.options.get("softcap")
         )
         visible, bias = self._mask(tokens, held)
-        rows = Rows(tokens, nn.functional.pad(visible.any(dim=2), (dropped, 0)))
+        rows = Rows(tokens, nn.functional.pad(visible.any(dim=2), (dropped, 0)), query.transpose(1, 2))
         logits = visit(nn.functional.pad(logits, (dropped, 0)), rows)[..., dropped:]
         if not written.any():
             return

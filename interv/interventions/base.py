@@ -24,11 +24,18 @@ def _add_renorm(activation: Tensor, value: Tensor) -> Tensor:
     return moved * (norms[0] / norms[1].where(norms[1] > 0, 1))  # a sum of zero has no direction, and stays zero
 
 
+def _turn(activation: Tensor, value: Tensor) -> Tensor:
+    """The value is a step on the unit sphere, up to twice as long for an activation that points away from it."""
+    against = (-nn.functional.cosine_similarity(activation, value, dim=-1)).clamp(min=0)[..., None]
+    return _add_renorm(activation, (1 + against) * value * torch.linalg.vector_norm(activation, dim=-1, keepdim=True))
+
+
 OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": torch.add,
     "replace": lambda activation, value: value.expand_as(activation).clone(),
     "rescale": torch.mul,
     "add_renorm": _add_renorm,
+    "turn": _turn,
 }
 
 FILE = Container("intervention", version=1)
@@ -50,7 +57,7 @@ class Intervention(nn.Module):
             raise IntervError('An intervention needs at least one site, as in {iv.Site("resid", 3): vector}.')
         if operation not in OPERATIONS:
             raise IntervError(f"Unknown operation {operation!r}. Use one of: {', '.join(OPERATIONS)}.")
-        if operation == "add_renorm" and any(site.has_keys for site in self.sites):
+        if operation in ("add_renorm", "turn") and any(site.has_keys for site in self.sites):
             raise IntervError("Attention logits have no norm to keep, as some keys are masked. Use another operation.")
         self.at, self.operation, self.reads = checked_selector(at), operation, reads
         self.identity: ModelIdentity | None = None
@@ -70,8 +77,10 @@ class Intervention(nn.Module):
 
     def combine(self, activation: Tensor, value: Tensor) -> Tensor:
         precise = torch.promote_types(activation.dtype, torch.float32)
-        edited = OPERATIONS[self.operation](activation.to(precise), value.to(activation.device, precise))
-        return edited.to(activation.dtype)
+        return self._operate(activation.to(precise), value.to(activation.device, precise)).to(activation.dtype)
+
+    def _operate(self, activation: Tensor, value: Tensor) -> Tensor:
+        return OPERATIONS[self.operation](activation, value)
 
     @property
     def nbytes(self) -> int:
@@ -116,5 +125,6 @@ class Intervention(nn.Module):
         at = "a mask" if isinstance(self.at, Tensor) else repr(self.at)
         reads = f", reads={self.reads.name}" if self.reads else ""
         then = f", follow_up={self.follow_up!r}" if self.follow_up else ""
-        where = ", ".join(site.name for site in self.sites)
+        names = [site.name for site in self.sites]
+        where = ", ".join(names if len(names) <= 8 else [*names[:3], f"and {len(names) - 3} more"])
         return f"{type(self).__name__}([{where}], at={at}, operation={self.operation!r}{reads}{then})"

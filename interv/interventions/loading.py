@@ -9,13 +9,18 @@ from interv.container import corrupt
 from interv.errors import IntervError
 from interv.hooks.identity import ModelIdentity
 from interv.hooks.sites import Site
+from interv.interventions.affine import Affine
 from interv.interventions.base import FILE, Intervention
 from interv.interventions.conditional import Conditional
+from interv.interventions.gated_routing import GatedRouting
+from interv.interventions.head_shift import HeadShift
 from interv.interventions.routing import Routing
 from interv.interventions.static import Static
 from interv.tasks.format import PromptFormat
 
-KINDS: dict[str, type[Intervention]] = {kind.kind: kind for kind in (Static, Conditional, Routing)}
+KINDS: dict[str, type[Intervention]] = {
+    kind.kind: kind for kind in (Static, Conditional, Routing, Affine, HeadShift, GatedRouting)
+}
 _FOLLOW_UP = "follow_up."  # in front of its tensors' names
 
 

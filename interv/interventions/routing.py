@@ -72,7 +72,7 @@ class Routing(Predicted):
         return self.coefficients(state)
 
     def project_keys(self, site: Site, keys: Float[Tensor, "batch key width"]) -> Float[Tensor, "batch key rank"]:
-        return _projected(keys, self.factors[site].key)
+        return projected(keys, self.factors[site].key)
 
     def bias(
         self,
@@ -83,7 +83,7 @@ class Routing(Predicted):
         own: Bool[Tensor, "batch key"],
     ) -> Float[Tensor, "batch row head key"]:
         factors = self.factors[site]
-        weights = _projected(queries, factors.query)
+        weights = projected(queries, factors.query)
         with torch.autocast(weights.device.type, enabled=False):
             weights = (weights * coefficients.to(weights)[:, None])[:, :, None] * factors.heads.T.to(weights)
             bias = einsum(weights, keys, "b row head rank, b key rank -> b row head key")
@@ -98,7 +98,7 @@ class Routing(Predicted):
         return cls(factors, stored_layers(tensors), reads=reads, at=how["at"], skip=int(tensors["skipped_keys"]))
 
 
-def _projected(states: Tensor, factor: Tensor) -> Tensor:
+def projected(states: Tensor, factor: Tensor) -> Tensor:
     precise = torch.promote_types(states.dtype, torch.float32)
     with torch.autocast(states.device.type, enabled=False):
         return states.to(precise) @ factor.T.to(states.device, precise)

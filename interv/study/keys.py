@@ -9,19 +9,18 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-import interv
 from interv.engine.loading import explained
 from interv.study.config import Cell
 from interv.tasks.images import content_key
 from interv.tasks.splits import NAMES, Splits
 from interv.tasks.task import Task
 
-_MEASURING = ("hooks", "tasks", "interventions", "engine", "theory", "report/document.py")
+MEASURING = ("hooks", "tasks", "interventions", "engine", "theory", "report/document.py")
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 CHOOSING = ("target", "confirm")  # settings that act on an episode's measurements, and do not change them
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -30,14 +29,14 @@ def _files(root: Path, paths: list[Path]) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return _digest({path.relative_to(root).as_posix(): content(path) for path in paths})
+    return digest({path.relative_to(root).as_posix(): content(path) for path in paths})
 
 
 @cache
-def software() -> dict[str, str]:
+def software(parts: tuple[str, ...] = MEASURING) -> dict[str, str]:
     """Our own code counts by its source, which changes more often than its version."""
-    root = Path(interv.__file__).parent
-    sources = [path for part in _MEASURING for path in (*root.glob(f"{part}/**/*.py"), root / part) if path.is_file()]
+    root = Path(__file__).parents[1]
+    sources = [path for part in parts for path in (*root.glob(f"{part}/**/*.py"), root / part) if path.is_file()]
     return {"interv": _files(root, sources), "torch": version("torch"), "transformers": version("transformers")}
 
 
@@ -49,13 +48,16 @@ def revision(model: str) -> str:
         return Path(hf_hub_download(model, "config.json")).parent.name
 
 
-def episode_key(cell: Cell, splits: Splits, *, revision: str, device: str, dtype: str) -> str:
-    examples = [
+def contents(splits: Splits) -> list[object]:
+    return [
         [[e.input, e.output, e.answers, e.options, e.image and content_key(e)] for e in getattr(splits, name)]
         for name in ("demos", *NAMES)
     ]
+
+
+def episode_key(cell: Cell, splits: Splits, *, revision: str, device: str, dtype: str) -> str:
     measured = {name: value for name, value in asdict(cell.settings).items() if name not in CHOOSING}
     options = None
     if isinstance(cell.source, Task) and cell.settings.scoring == "options":
         options = sorted({example.output for example in cell.source})
-    return _digest([examples, options, measured, revision, device, dtype, software()])
+    return digest([contents(splits), options, measured, revision, device, dtype, software()])

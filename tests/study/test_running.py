@@ -174,7 +174,7 @@ def test_changed_content_is_run_again(home, no_weights, change):
 
 def test_changed_code_is_run_again(home, no_weights, monkeypatch):
     shutil.copytree(Path(iv.__file__).parent, "copy")
-    monkeypatch.setattr(iv, "__file__", "copy/__init__.py")
+    monkeypatch.setattr(keys, "__file__", "copy/study/keys.py")
     monkeypatch.setattr(keys, "software", keys.software.__wrapped__)
     run(TOP + TASK)
     _rewrite("copy/theory/search.py", "_FINALISTS = ", "_FINALISTS = 1 + ")

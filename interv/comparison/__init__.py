@@ -1,0 +1,1 @@
+"""The published methods beside our own edits, on one episode."""
