@@ -142,20 +142,26 @@ class Library(Mapping[str, Entry]):
         for name, edit in edits.items():
             by_format[edit.format and replace(edit.format, options=(), max_new_tokens=1)].append(name)
         commonest = max(Counter(each.output for each in asked).values())
+        # Among listed options every edit guesses, and the best of many guesses well.
+        guess = max(_LUCK, sum(1 / len(set(each.options)) for each in asked if each.options) / len(asked))
+        level = _SIGNIFICANCE / (len(edits) if any(each.options for each in asked) else 1)
         for names in by_format.values():
             group = [edits[name] for name in names]
             # An edit's own options are another task's labels.
             engine = open_engine(model, processor, group, options=(), max_new_tokens=_longest(group))
             graded = engine.grade(engine.prompter.prompts([], asked, room=1), [None, *group], METRICS[scoring])
             (zero_shot, *counts), logprobs = graded.correct.sum(dim=1).tolist(), graded.logprob.mean(dim=1)[1:].tolist()
-            luck = max(_LUCK, zero_shot / len(asked), commonest / len(asked) * (commonest > 1))
+            luck = max(guess, zero_shot / len(asked), commonest / len(asked) * (commonest > 1))
             for name, correct, logprob in zip(names, counts, logprobs, strict=True):
-                if binomtest(correct, len(asked), luck, alternative="greater").pvalue < _SIGNIFICANCE:
+                if binomtest(correct, len(asked), luck, alternative="greater").pvalue < level:
                     found.append(((correct, logprob), Offer(name, correct, zero_shot, len(asked), edits[name])))
         return [offer for _, offer in sorted(found, key=lambda pair: pair[0], reverse=True)]
 
     def compose(self, weights: Mapping[str, float]) -> Intervention:
         """The weighted sum of static, additive edits. Follow-ups, which all serve to end an answer, are averaged."""
+        if unknown := set(weights) - set(self):
+            raise IntervError(f"{self.folder} has no edit named {min(unknown)!r}. It has: {', '.join(self)}.")
+        weights = {name: weight for name, weight in weights.items() if weight}
         edits = [self[name].intervention for name in weights]
         if not edits or not all(isinstance(each, Static) and each.operation == "add" for each in edits):
             raise IntervError("Only static edits that add can be composed. For others, pass several to iv.intervene.")

@@ -42,6 +42,14 @@ def test_only_an_edit_that_works_is_offered(library):
     assert library.search(*planted.build(), unrelated) == library.search(*planted.build(), guessed) == []
 
 
+def test_guessing_among_options_is_not_offered():
+    random, loaded = torch.Generator().manual_seed(0), zoo.build("llama")
+    edits = {str(n): iv.Static({iv.Site("resid", 0): 9 * torch.randn(zoo.WIDTH, generator=random)}) for n in range(40)}
+    words = zip(NEW, zoo.WORDS, zoo.WORDS[8:], strict=False)
+    examples = [replace(each, output=right, options=(right, wrong)) for each, right, wrong in words]
+    assert iv.Library.check(*loaded, examples, edits) == []
+
+
 def test_composing_is_a_weighted_sum(library):
     composed, whole = library.compose({"colours": 0.25, "opposite": -0.75}), library["colours"].intervention
     torch.testing.assert_close(list(composed.vectors.values()), list(whole.vectors.values()))

@@ -12,11 +12,11 @@ from interv.hooks.anatomy import Anatomy
 from interv.hooks.identity import sample_weights
 from interv.interventions.base import Intervention
 from interv.interventions.loading import load
-from interv.study.keys import MEASURING, contents, digest, software
+from interv.study.keys import CHOOSING, MEASURING, contents, digest, software
 from interv.theory.episode import Episode
 from interv.theory.results import Cost
 
-_SOURCES = (*MEASURING, "theory/calibration.json", "methods", "comparison")
+SOURCES = (*MEASURING, "theory/calibration.json", "methods", "comparison")
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,10 @@ class Parts:
             {name: each[:, None] if each.ndim == 1 else each for name, each in model.named_parameters() if each.ndim}
         )
         tokens = episode.prompter.prompts(splits.demos, splits.test[:1])[0].ids.tolist()
-        task = [contents(splits), asdict(episode.settings), asdict(episode.prompter.format), tokens]
+        settings = {name: value for name, value in asdict(episode.settings).items() if name not in CHOOSING}
+        task = [contents(splits), settings, asdict(episode.prompter.format), tokens]
         self.key = digest(
-            [task, weights, model.config.to_json_string(), str(model.dtype), anatomy.device.type, software(_SOURCES)]
+            [task, weights, model.config.to_json_string(), str(model.dtype), anatomy.device.type, software(SOURCES)]
         )
 
     def get(self, what: Any, compute: Callable[[], Part]) -> Part:

@@ -29,6 +29,7 @@ class Entry(Outcome):
     family: str
     difference: float  # in accuracy, less the selected edit's
     difference_interval: Interval
+    benchmark: dict[str, Estimate]  # VQA accuracy or CIDEr-D, where the test examples suit them
     cost: Cost  # its seconds_per_query is a whole pass of the model
     predictions: list[str] = field(repr=False)
     intervention: Intervention | None = field(repr=False)
@@ -61,14 +62,17 @@ class Comparison:
                 "Query, ms": (each.cost.seconds_per_query * 1000, None),
                 "Fit, s": (each.cost.seconds_to_fit, None),
             }
-            return {name: Estimate(*cell, 1) for name, cell in cells.items()}
+            return {name: Estimate(*cell, 1) for name, cell in cells.items()} | each.benchmark
 
         columns = {"Accuracy": PERCENT, "Recovery": NUMBER, "Less selected": PERCENT}
+        columns |= {name: NUMBER if "CIDEr" in name else PERCENT for name in self.methods[SELECTED].benchmark}
         columns |= dict.fromkeys(("Stored, kB", "Query, ms", "Fit, s"), WHOLE)
         note = (
             f"On {len(self.splits.test)} test queries, with 95% intervals; differences are paired. The selector picked "
             f"{self.methods[SELECTED].family}, and its regret is {100 * self.regret:.1f} points."
         )
+        if any(len(each.accepted) > 1 for each in self.splits.test):
+            note += " Accuracy and recovery count a match with any one of a query's answers as right."
         return Table(self.task, note, columns, {name: row(e) for name, e in (self.baselines | self.methods).items()})
 
     def __repr__(self) -> str:
@@ -86,7 +90,8 @@ class Comparison:
     def to_json(self) -> str:
         def row(each: Entry) -> dict[str, Any]:
             named = ("family", "recovery", "recovery_interval", "difference", "difference_interval", "predictions")
-            scores = {"accuracy": each.accuracy.value, "accuracy_interval": each.accuracy.interval}
+            scores: dict[str, Any] = {"accuracy": each.accuracy.value, "accuracy_interval": each.accuracy.interval}
+            scores |= {"benchmark": {name: [one.value, one.interval] for name, one in each.benchmark.items()}}
             return scores | {name: getattr(each, name) for name in named} | {"cost": asdict(each.cost)}
 
         document = {

@@ -3,7 +3,7 @@
 import os
 import time
 import timeit
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from interv.comparison.parts import Fitted, Part, Parts
+from interv.comparison.parts import SOURCES, Fitted, Part, Parts
 from interv.comparison.result import BASELINES, SELECTED, ZERO_SHOT, Comparison, Entry
 from interv.engine.features import ImageStore
 from interv.engine.kernels import fast_linear
@@ -24,9 +24,11 @@ from interv.methods.catalog import Method, Wanted, chosen_methods, open_lab, pla
 from interv.methods.lab import Lab
 from interv.progress import Stages
 from interv.report import folder
-from interv.study.keys import software
+from interv.study.keys import CHOOSING, software
+from interv.study.resampling import Estimate
 from interv.tasks.example import Example
 from interv.tasks.metrics import METRICS
+from interv.tasks.scores import SCORES
 from interv.tasks.splits import Splits, group_key
 from interv.theory import statistics
 from interv.theory.diagnose import run_episode
@@ -35,6 +37,8 @@ from interv.theory.results import EXPLICIT, Cost
 from interv.theory.rule import Calibration
 from interv.theory.run import Run, searching
 from interv.theory.settings import Settings
+
+_ANNOTATORS = 10  # of a VQA question
 
 
 def compare(
@@ -73,12 +77,20 @@ def run_comparison(
         folder.require_writable(out)
     anatomy, stages, images = Anatomy(model), Stages(shown=progress), ImageStore()
     parts = Parts(None if out is None else Path(out, "parts"), anatomy, episode)
+
     # Each part has a lab of its own, so that none is timed on a teacher's outputs that another paid for.
-    lab = partial(open_lab, model, episode, stages, original=original, images=images)
-    ours = parts.get("diagnosis", lambda: _diagnosed(lab(), episode, images))
-    found: Part = {}
+    def lab() -> Lab:
+        opened = open_lab(model, episode, stages, original=original, images=images)
+        if episode.splits.demos[0].image is not None and not images.kept:  # so that no method's fit pays for it
+            with stages.stage("Encoding images"), borrowed(anatomy), fast_linear(anatomy.device):
+                for prompt in opened.write([], [*episode.splits.demos, *episode.splits.queries]):
+                    opened.engine.features.of(prompt.pictures)
+        return opened
+
+    choosing = [getattr(episode.settings, name) for name in CHOOSING]
+    ours, found = parts.get(["diagnosis", choosing], lambda: _diagnosed(lab(), episode, images)), Part()
     for name, method in methods.items():
-        found |= parts.get([name, method.options, original], partial(_fitted, lab(), episode, name, method))
+        found |= parts.get([name, method.options, original], partial(_fitted, lab, episode, name, method))
     entries = _scored(found | ours, episode)
     settings = asdict(episode.settings) | {
         "model": anatomy.model.config.name_or_path,
@@ -86,7 +98,7 @@ def run_comparison(
         "device": str(anatomy.device),
         "original": original,
         "options": {name: method.options for name, method in methods.items()},
-        "software": software(),
+        "software": software(SOURCES),
     }
     baselines = {name: entries.pop(name) for name in BASELINES}
     result = Comparison(episode.task, baselines, entries, episode.splits, settings)
@@ -103,15 +115,10 @@ def _seconds_per_query(lab: Lab, edit: Intervention | None, *, explicit: bool = 
 
 
 def _diagnosed(lab: Lab, episode: Episode, images: ImageStore) -> Part:
-    if episode.splits.demos[0].image is not None:
-        with lab.stages.stage("Encoding images"), borrowed(lab.anatomy), fast_linear(lab.anatomy.device):
-            for prompt in lab.write(
-                [], [*episode.splits.demos, *episode.splits.queries]
-            ):  # no method's fit pays for it
-                lab.engine.features.of(prompt.pictures)
-    stages = lab.stages.fresh()
+    stages, start = lab.stages.fresh(), time.perf_counter()
     report = run_episode(Run(lab.anatomy.model, episode, stages, images), Calibration.load())
     tracing, *_, testing = report.seconds.values()
+    whole = time.perf_counter() - start - testing
     costs = {ZERO_SHOT: Cost(0, _seconds_per_query(lab, None), 0)}
     costs[EXPLICIT] = Cost(report.prompt_bytes, _seconds_per_query(lab, None, explicit=True), 0)
     part = {name: Fitted(name, report.predictions[name], cost, None) for name, cost in costs.items()}
@@ -122,15 +129,14 @@ def _diagnosed(lab: Lab, episode: Episode, images: ImageStore) -> Part:
         cost = Cost(family.cost.bytes, _seconds_per_query(lab, family.intervention), seconds)
         part[name] = Fitted(name, report.predictions[name], cost, family.intervention)
     picked = part[report.recommendation.family]
-    return part | {
-        SELECTED: replace(picked, cost=replace(picked.cost, seconds_to_fit=sum(report.seconds.values()) - testing))
-    }
+    return part | {SELECTED: replace(picked, cost=replace(picked.cost, seconds_to_fit=whole))}
 
 
-def _fitted(lab: Lab, episode: Episode, name: str, method: Method) -> Part:
+def _fitted(opened: Callable[[], Lab], episode: Episode, name: str, method: Method) -> Part:
+    lab = opened()
     with lab.stages.stage(f"Fitting {name}"):
         start = time.perf_counter()
-        edit = lab.signed(method.fit(lab, **method.options))
+        edit = method.run(lab)
         cost = Cost(edit.nbytes, 0, time.perf_counter() - start)
         (answers,) = lab.engine.answer(lab.write([], episode.splits.test), [edit])
     return {name: Fitted(method.family, answers, replace(cost, seconds_per_query=_seconds_per_query(lab, edit)), edit)}
@@ -141,6 +147,15 @@ def _scored(found: Part, episode: Episode) -> dict[str, Entry]:
     marks = {name: np.array(list(map(metric.correct, each.predictions, test)), float) for name, each in found.items()}
     clusters, baselines = list(map(group_key, test)), (marks[ZERO_SHOT], marks[EXPLICIT])
 
+    suits = {
+        "vqa": all(len(each.answers) == _ANNOTATORS and each.input for each in test),
+        "cider": all(len(each.answers) > 1 and each.image is not None and not each.input for each in test),
+    }
+
+    def benchmark(score: str, predictions: list[str]) -> Estimate:
+        values = SCORES[score].of(predictions, test)
+        return Estimate(float(np.mean(values)), statistics.mean_interval(values, clusters, (0, max(1, *values))), 1)
+
     def entry(name: str, fitted: Fitted) -> Entry:
         gaps, seed = marks[name] - marks[SELECTED], episode.settings.seed
         return Entry(
@@ -149,6 +164,7 @@ def _scored(found: Part, episode: Episode) -> dict[str, Entry]:
             None if name in BASELINES else statistics.recovery_interval(marks[name], *baselines, clusters, seed=seed),
             difference=float(gaps.mean()),
             difference_interval=statistics.mean_interval(gaps, clusters, (-1, 1)),
+            benchmark={SCORES[s].description: benchmark(s, fitted.predictions) for s in suits if suits[s]},
             **vars(fitted),
         )
 

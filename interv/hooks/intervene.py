@@ -138,6 +138,7 @@ class _Router(_Editor):
 
 class _Gater(_Editor):
     edit: GatedEdit
+    only_reads_logits = True
 
     def visitors(self) -> list[tuple[Site, Visit]]:
         read = [(Site("attn_logits", site.layer), partial(self._read_gates, site)) for site in self.edit.sites]

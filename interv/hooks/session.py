@@ -40,6 +40,7 @@ class Listener(ABC):
 
     writes = False
     reads_prompt_end = False
+    only_reads_logits = False  # though it writes elsewhere
     here: Bool[Tensor, "batch token"]  # the tokens of the running pass that it acts on; `begin` sets it
 
     def __init__(self, at: Selector, prompt_lengths: PromptLengths) -> None:
@@ -177,7 +178,7 @@ class Session:
             return logits
 
         wanted = torch.stack([listener.here for listener, _, _ in visitors])
-        written = wanted[[listener.writes for listener, _, _ in visitors]].any(dim=0)
+        written = wanted[[each.writes and not each.only_reads_logits for each, _, _ in visitors]].any(dim=0)
         if wanted.any():
             call.revise(wanted.any(dim=0), written, self._columns, visit_all)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from interv.engine.engine import Engine
@@ -27,6 +28,10 @@ class Method:
     family: str
     fit: Callable[..., Intervention] = field(repr=False)
     options: dict[str, Any] = field(default_factory=dict)
+
+    @torch.inference_mode(False)
+    def run(self, lab: Lab) -> Intervention:
+        return lab.signed(self.fit(lab, **self.options))
 
 
 METHODS = {
@@ -55,7 +60,7 @@ def chosen_methods(wanted: Wanted | None) -> dict[str, Method]:
             raise IntervError(f"Unknown method {name!r}. Use one of: {', '.join(METHODS)}.")
         _, *known = inspect.signature(METHODS[name].fit).parameters.values()
         defaults = {each.name: each.default for each in known}
-        options = dict(wanted[name]) if isinstance(wanted, Mapping) else {}
+        options = dict(wanted[name] or {}) if isinstance(wanted, Mapping) else {}
         for option, value in options.items():
             if option not in defaults:
                 raise IntervError(f"{name} has no option {option!r}. It has: {', '.join(defaults)}.")
@@ -93,4 +98,4 @@ def fit_method(
     chosen, stages = chosen_methods({method: options or {}})[method], Stages(shown=progress)
     lab = open_lab(model, plan(model, processor, task, Settings(**settings)), stages, original=original)
     with stages.stage(f"Fitting {method}"):
-        return lab.signed(chosen.fit(lab, **chosen.options))
+        return chosen.run(lab)

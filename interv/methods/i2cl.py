@@ -17,12 +17,16 @@ class _Noisy(Affine):
 
     def _operate(self, activation: Tensor, value: Tensor) -> Tensor:
         mixed = super()._operate(activation, value)
-        noise = torch.randn(mixed.shape, generator=self.random).to(mixed)
+        noise = torch.randn(mixed.shape, generator=self.random, device=self.random.device).to(mixed)
         return mixed + _NOISE * mixed.detach().norm(dim=-1, keepdim=True) * noise
 
 
 def fit(lab: Lab, *, epochs: int = 100) -> Intervention:
-    sites, lessons, random = lab.sites("attn", "mlp"), lab.tutor.lessons(lab.demos), lab.random()
+    sites, lessons, random = (
+        lab.sites("attn", "mlp"),
+        lab.tutor.lessons(lab.demos),
+        torch.Generator(lab.anatomy.device).manual_seed(lab.seed),
+    )
     means = torch.stack(list(lab.means(sites, [each.read(each.alone, ended=True) for each in lessons]).values()))
 
     def edit(weights: Weights, kind: type[Affine] = Affine) -> Affine:

@@ -14,6 +14,7 @@ from interv.hooks.identity import ModelIdentity
 from interv.hooks.sites import Site
 from interv.interventions.base import Intervention
 from interv.progress import Stages
+from interv.tasks.example import Example
 from interv.tasks.metrics import METRICS
 from interv.tasks.prompts import Prompt
 from interv.tasks.splits import halves
@@ -49,8 +50,13 @@ class Lab:
         return {site: each.mean(dim=0) for site, each in states.items()}
 
     def first_token_logprobs(self, prompts: Sequence[Prompt], edits: Sequence[Intervention | None]) -> Tensor:
-        """[edit, prompt], from one batched sweep."""
-        firsts = [[self.engine.answer_ids(each.query, each.query.output)[:1]] for each in prompts]
+        """[edit, prompt], from one batched sweep. A lone space, as before a digit, is scored with the next token."""
+
+        def opening(query: Example) -> list[int]:
+            ids, decode = self.engine.answer_ids(query, query.output), self.engine.prompter.decode
+            return next((ids[:end] for end in range(1, len(ids)) if decode(ids[:end]).strip()), ids)
+
+        firsts = [[opening(each.query)] for each in prompts]
         return self.engine.score(prompts, edits, firsts)[:, :, 0]
 
     def best(self, candidates: Iterable[Intervention]) -> Intervention:

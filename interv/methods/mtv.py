@@ -27,12 +27,14 @@ def fit(lab: Lab, *, steps: int = 600, masks: int = 32) -> Intervention:
     def holding(mask: Tensor) -> Affine:
         """One edit a layer is far cheaper to sweep than one a head."""
         held = mask[:, :, None].expand_as(means)
-        return Affine(*(dict(zip(sites, each.flatten(1), strict=True)) for each in (1 - held, held * means)))
+        return Affine(
+            *(dict(zip(sites, each.flatten(1), strict=True)) for each in (1 - held, held * means)), at="answer"
+        )
 
     def drawn(chances: Tensor, count: int) -> Tensor:
         return chances.detach().expand(count, -1, -1).bernoulli(generator=random)
 
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         logits = torch.full(means.shape[:2], -1.0, requires_grad=True)
         optimiser = torch.optim.Adam([logits], lr=0.1)
         for step in range(steps):

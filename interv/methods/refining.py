@@ -29,6 +29,7 @@ def _rebuilt(edit: Intervention, tensors: dict[str, Tensor]) -> Intervention:
     return built
 
 
+@torch.inference_mode(False)
 def refine(
     model: nn.Module,
     processor: Any,
@@ -45,7 +46,7 @@ def refine(
     shown = {name: getattr(prompt, name) for name in ("template", "image_size", "tiling")} if prompt else {}
     lab = open_lab(model, plan(model, processor, splits, replace(Settings(), **shown)), Stages(shown=progress))
     check_edit(lab.anatomy, intervention)
-    given = {name: each.detach() for name, each in intervention.state_dict().items()}
+    given = {name: each.detach().clone() for name, each in intervention.state_dict().items()}
     sizes = {
         name: each.square().mean().sqrt() for name, each in given.items() if each.is_floating_point() and each.numel()
     }

@@ -1,6 +1,7 @@
 """The one training loop. Only an edit's own weights get gradients, so the model stays as it was."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -45,14 +46,17 @@ def train(lab: Lab, course: Course, lessons: Sequence[Lesson]) -> Intervention:
     """
     if course.epochs < 1:
         raise IntervError(f"epochs is at least 1; got {course.epochs}.")
-    with torch.inference_mode(False):
-        runs = [_rounds(lab, course, lessons, factor) for factor in lab.tried(1, 10, 100)]
-        first, run = min(((next(run), run) for run in runs), key=lambda pair: pair[0][0])
-        best, waited = (_checked(lab, course, course.weights), course.weights), 0
-        for latest in chain([first], run):
-            best, waited = (latest, 0) if latest[0] < best[0] else (best, waited + 1)
-            if waited == _PATIENCE:
-                break
+    runs = [_rounds(lab, course, lessons, factor) for factor in lab.tried(1, 10, 100)]
+    first, run = min(((next(run), run) for run in runs), key=lambda pair: pair[0][0])
+    if first[0] == math.inf:
+        raise IntervError(f"Training overflows in {lab.anatomy.model.dtype}. Load the model in bfloat16 or float32.")
+    best, waited = (_checked(lab, course, course.weights), course.weights), 0
+    for latest in chain([first], run):
+        best, waited = (latest, 0) if latest[0] < best[0] else (best, waited + 1)
+        if waited == _PATIENCE:
+            break
+    if best[1] is course.weights:
+        warnings.warn("Training did not help on validation, so the edit is as it started.", stacklevel=2)
     return course.edit({name: each.cpu() for name, each in best[1].items()})
 
 

@@ -24,7 +24,9 @@ def parquet_shards(path: Path) -> list[Path]:
         file for pattern in ("[!.]*-of-*.parquet", "data/[!.]*-of-*.parquet") for file in path.glob(pattern)
     )
     if len(splits := {re.sub(r"-\d+-of-\d+.*", "", shard.stem) for shard in shards}) > 1:
-        raise IntervError(f"{path} holds several sets: {', '.join(sorted(splits))}. Give one's file or folder.")
+        raise IntervError(f"{path} holds several sets: {', '.join(sorted(splits))}. Put one in a folder of its own.")
+    if shards and (total := re.search(r"-of-(\d+)", shards[0].name)) and int(total[1]) != len(shards):
+        raise IntervError(f"{path} has {len(shards)} of its {int(total[1])} shards. Download the rest.")
     return shards
 
 
@@ -44,7 +46,7 @@ def from_dataset(
     if not hasattr(dataset, "features"):
         raise IntervError(f"Expected a Hugging Face dataset, not {type(dataset).__name__}. For a list, use iv.Task.")
     features = dataset.features or {}
-    if {*_CVQA.values(), "Translated Question"} <= set(features):
+    if cvqa := {*_CVQA.values(), "Translated Question"} <= set(features):
         mapping = _CVQA | dict(mapping or {})
     columns = Columns(mapping, labelled=labelled)
     own = {field: name for name in features for field, key in columns.names.items() if column_key(name) == key}
@@ -53,6 +55,8 @@ def from_dataset(
         value = row[name]
         numbered = name == own.get("output") and type(value) is int
         if numbered and (names := row.get(own.get("options", "")) or getattr(features.get(name), "names", None)):
+            if value in names or (str(value) in names and not cvqa and not hasattr(features.get(name), "names")):
+                raise IntervError(f"{where}: the output {value} could be an option or its position. Give it as text.")
             if labelled and not 0 <= value < len(names):  # test splits hide their labels as -1
                 raise IntervError(f"{where} has the label {value}, which names no answer. Use a labelled split.")
             return names[value] if 0 <= value < len(names) else None

@@ -81,17 +81,25 @@ def _read(path: Path, mapping: Mapping[str, str] | None, labelled: bool, images:
     if shards := parquet_shards(path):
         return from_dataset(open_parquet(shards), mapping, labelled, str(path), images or shards[0].parent)
     if path.is_dir():
-        if (file := official.file_in(path)) is None:
+        if (file := official.file_in(path)) is None or not official.recognised(document := read_json(file)):
             return _from_folder(path, labelled)
-        path = file
+        return _benchmark(file, document, mapping, labelled, images)
     columns = Columns(mapping, labelled=labelled)
     if path.suffix.lower() != ".json":
         records = read_records(path, columns.required, columns.known)
     elif not official.recognised(document := read_json(path)) or (mapping and isinstance(document, list)):
         records = json_records(path, document)
     else:
-        return official.examples(path, document, labelled=labelled, images=images)
+        return _benchmark(path, document, mapping, labelled, images)
     return from_records(records, columns, str(path), images or path.parent)
+
+
+def _benchmark(
+    path: Path, document: Any, mapping: Mapping[str, str] | None, labelled: bool, images: Path | None
+) -> Iterable[Example]:
+    if mapping:
+        raise IntervError(f"{path} is in a benchmark's own layout, which has no columns to map. Leave those out.")
+    return official.examples(path, document, labelled=labelled, images=images)
 
 
 def _from_folder(folder: Path, labelled: bool) -> Iterator[Example]:

@@ -8,6 +8,7 @@ import interv as iv
 from interv.cli import main
 from interv.comparison import running
 from tests import planted
+from tests.methods.test_methods import QUICK
 
 SMALL = {"shots": 4, "queries": 12, "progress": False}
 METHODS = {"task_vector": {}, "live": {"epochs": 1}}
@@ -46,10 +47,17 @@ def test_an_interrupted_comparison_resumes_and_its_edits_give_its_figures(tmp_pa
         iv.compare(*loaded, planted.task(), methods=METHODS, out=tmp_path, **SMALL)
 
 
+def test_ten_answers_also_get_vqa_accuracy():
+    task = [replace(each, answers=[each.output] * 2 + ["cold"] * 8) for each in planted.task()]
+    result = iv.compare(*planted.build(), task, methods=[], **SMALL)
+    explicit = result.table.rows["explicit"]
+    assert (explicit["Accuracy"].value, explicit["VQA accuracy"].value) == pytest.approx((1, 0.6))
+
+
 def test_the_test_split_chooses_nothing():
     splits = iv.split(planted.task(), shots=4, queries=8)
     spoilt = replace(splits, test=[replace(each, output="cold") for each in splits.test])
-    for name, options in METHODS.items():
+    for name, options in (dict.fromkeys(iv.METHODS) | QUICK).items():
         ours, theirs = (
             iv.fit_method(*planted.build(), s, name, options=options, progress=False) for s in (splits, spoilt)
         )

@@ -17,6 +17,8 @@ from interv.progress import Stages
 from interv.theory.settings import Settings
 from tests import planted, zoo
 
+pytestmark = pytest.mark.filterwarnings("ignore:Training did not help")
+
 SMALL = {"shots": 4, "queries": 6, "counterfactuals": 2, "progress": False}
 QUICK = {"mtv": {"steps": 2, "masks": 3}} | {name: {"epochs": 1} for name in ("i2cl", "live", "m2iv", "mimic", "icr")}
 MODEL, TOKENIZER = zoo.build("llama")
@@ -285,7 +287,8 @@ def test_icr(monkeypatch):
 def test_each_fits_saves_and_leaves_the_model_alone(family, name, tmp_path):
     (model, processor), task = zoo.build(family), zoo.task(family)
     before = copy.deepcopy(model.train().state_dict())
-    edit = iv.fit_method(model, processor, task, name, options=QUICK.get(name), original=True, **SMALL)
+    with torch.inference_mode(family == "gpt2"):
+        edit = iv.fit_method(model, processor, task, name, options=QUICK.get(name), original=True, **SMALL)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and all(each.grad is None and each.requires_grad for each in model.parameters())
     edit.save(tmp_path / "edit.safetensors")
@@ -338,12 +341,12 @@ def test_the_trained_methods_learn_a_planted_task(name):
 
 def test_icr_learns_answers_that_a_planted_routing_gives(monkeypatch):
     """The planted model needs content that routing its last layer cannot supply."""
-    own = open_lab(
-        MODEL, plan(MODEL, TOKENIZER, zoo.task("llama", 200), Settings(shots=4, queries=40)), Stages(shown=False)
-    )
+    model, task = copy.deepcopy(MODEL), zoo.task("llama", 400)
+    model.lm_head.weight.data *= 3  # so that its likeliest token is likely
+    own = open_lab(model, plan(model, TOKENIZER, task, Settings(shots=4, queries=80)), Stages(shown=False))
     monkeypatch.setattr(icr, "train", lambda _, course, __: course)
-    course = icr.fit(own)
-    truth = course.edit(course.weights | {"bias": torch.tensor([3.0, -3] * 4 + [3] * 4)})
+    course = icr.fit(own, rank=2, epochs=4)
+    truth = course.edit(course.weights | {"bias": torch.tensor([1.0, -1] + [1] * 4)})
 
     @torch.no_grad()
     def answers(lessons, edit):
@@ -355,12 +358,25 @@ def test_icr_learns_answers_that_a_planted_routing_gives(monkeypatch):
             vars(each)["answer"] = answer[:1].tolist()
     own.tutor._kept.clear()
     own.tutor.prepare(own.lessons, explicit=False)
-    test = own.tutor.lessons(iv.split(zoo.task("llama", 200), shots=4, queries=40).test)
+    test = own.tutor.lessons(iv.split(task, shots=4, queries=80).test)
 
     def agreement(edit):
         return sum(a[0] == b[0] for a, b in zip(answers(test, edit), answers(test, truth), strict=True)) / len(test)
 
-    assert agreement(training.train(own, course, own.lessons)) > agreement(None) + 0.2
+    assert agreement(training.train(own, course, own.lessons)) > agreement(None) + 0.3
+
+
+def test_training_that_overflows_is_refused(monkeypatch):
+    monkeypatch.setattr(live, "divergence", lambda _, student: student.sum() * torch.inf)
+    with pytest.raises(iv.IntervError, match="overflows"):
+        live.fit(lab())
+
+
+def test_a_lone_space_is_not_an_answers_first_token():
+    own = lab()
+    prompts = own.write([], [iv.Example("red", digit) for digit in "12"])
+    assert own.engine.answer_ids(prompts[0].query, "1")[0] == own.engine.answer_ids(prompts[0].query, "2")[0]
+    assert len(own.first_token_logprobs(prompts, [None]).unique()) == 2
 
 
 def test_training_keeps_the_best_round_and_stops(monkeypatch):

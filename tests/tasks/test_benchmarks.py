@@ -92,6 +92,14 @@ def test_a_wrong_layout_is_named(files, path, message, tmp_path):
         iv.Task.from_file(tmp_path / path)
 
 
+def test_a_stray_file_makes_no_benchmark_and_a_benchmark_has_no_columns(tmp_path):
+    lay_out(tmp_path / "classes", {"captions_mine.json": {"a.jpg": "A cat."}}, "cat/a.jpg")
+    assert iv.Task.from_file(tmp_path / "classes")[0].output == "cat"
+    lay_out(tmp_path / "gqa", {"a_questions.json": TWO})
+    with pytest.raises(iv.IntervError, match="no columns to map"):
+        iv.Task.from_file(tmp_path / "gqa", columns={"output": "fullAnswer"})
+
+
 def test_a_test_split_can_be_asked(tmp_path):
     lay_out(tmp_path, {QUESTIONS: vqa("", split="test-dev2015")[QUESTIONS]}, "test2015/COCO_test2015_000000000007.jpg")
     assert iv.Task.from_file(tmp_path, labelled=False)[0].output == ""
@@ -133,6 +141,9 @@ def test_cvqa_from_its_folder(datasets, tmp_path, monkeypatch):
     assert (task[1].input, task[1].output, task[1].options) == ("Farbe?", "grün", ("rot", "grün", "blau"))
     english = iv.Task.from_file(tmp_path, columns={"input": "Translated Question", "options": "Translated Options"})
     assert [(each.output, open_image(each).getpixel((0, 0))) for each in english][2] == ("blue", (0, 0, 255))
+    next(tmp_path.glob("data/*")).unlink()
+    with pytest.raises(iv.IntervError, match="1 of its 2 shards"):
+        iv.Task.from_file(tmp_path)
 
 
 def test_lazy_images_work_wherever_others_do(datasets, tmp_path):
@@ -156,6 +167,7 @@ def test_bad_datasets_are_named(datasets):
         (datasets.DatasetDict(train=labelled(0)), None, "train. Give one split"),
         (labelled(0), None, "no 'input' column; it has 'text', 'output'"),
         (labelled(0, -1), {"input": "text"}, "row 2 has the label -1"),
+        (datasets.Dataset.from_list([{"input": "1+1", "output": 2, "options": [1, 2, 3]}]), None, "or its position"),
         (labelled(), {"input": "text"}, "no rows"),
         ([{"input": "a"}], None, "use iv.Task"),
     ):
