@@ -14,6 +14,9 @@ FORMULAS = {
     "replace": lambda state, value: 0 * state + value,
     "rescale": lambda state, value: state * value,
     "add_renorm": lambda state, value: torch.stack([(s + value) / (s + value).norm() * s.norm() for s in state]),
+    "turn": lambda state, value: torch.stack(
+        [FORMULAS["add_renorm"]([s], value * (s.norm() - min(0, s @ value) / value.norm()))[0] for s in state]
+    ),
 }
 
 

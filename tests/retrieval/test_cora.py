@@ -121,7 +121,9 @@ def test_encoding_twice_in_low_precision_invents_no_outputs():
     np.testing.assert_allclose(scores(ours, QUERIES), scores(theirs, QUERIES), atol=1e-3)
 
 
-def test_working_memory_does_not_follow_the_features():
+def test_working_memory_does_not_follow_the_features(monkeypatch):
+    monkeypatch.setattr("retrieval.memo._IN_MEMORY", 1000)
+
     def peak(count):
         examples = pool(count)
         tracemalloc.start()
