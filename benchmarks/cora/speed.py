@@ -75,12 +75,13 @@ def main(
         peers = {"sentence-transformers": timed(lambda peer=peer, texts=texts: peer.encode(texts, batch_size=BATCH))[1]}
         if precision == "float32":
             peers["the paper, transcribed"] = timed(lambda m=model, t=tokenizer: transcription(m, t, pool))[1]
-            with torch.backends.mkldnn.flags(enabled=False):
-                plain = timed(lambda encoder=encoder: rt.CoRA.fit(pool, encoder=encoder, progress=False))[1]
-            print(f"  CoRA without oneDNN: {plain:.1f} s")
         for name, seconds in peers.items():
             target = f" (target {TARGETS[name]}×)" * (precision == "float32")
             print(f"  {name}: {seconds:.1f} s, {seconds / ours:.2f}×{target}", flush=True)
+        if precision == "float32":
+            with torch.backends.mkldnn.flags(enabled=False):
+                plain = timed(lambda encoder=encoder: rt.CoRA.fit(pool, encoder=encoder, progress=False))[1]
+            print(f"  CoRA without oneDNN: {plain:.1f} s")
 
 
 if __name__ == "__main__":

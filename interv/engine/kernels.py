@@ -16,9 +16,18 @@ _SMALLEST = 2**22  # multiplications; below this, oneDNN's set-up costs more tha
 
 
 class _OneDnnLinear(TorchFunctionMode):
+    def __init__(self, step: int) -> None:
+        super().__init__()
+        self.step = step
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.linear and len(args) == 3 and _suits(*args):
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+            inputs, count = args[0], args[0].shape[:-1].numel()
+            if not count % self.step:
+                return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+            rows = nn.functional.pad(inputs.reshape(count, -1), (0, 0, 0, -count % self.step))
+            outputs = torch.ops.mkldnn._linear_pointwise(rows, *args[1:], "none", [], "")
+            return outputs[:count].view(*inputs.shape[:-1], -1)
         return func(*args, **(kwargs or {}))
 
 
@@ -30,12 +39,15 @@ def _suits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return ordinary and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() * len(weight) >= _SMALLEST
 
 
-def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
-    """For passes without gradients. It changes nothing on the model, and applies to this thread only."""
+def fast_linear(device: torch.device, *, step: int = 1) -> AbstractContextManager[Any]:
+    """For passes without gradients. It changes nothing on the model, and applies to this thread only.
+
+    oneDNN keeps half a megabyte of code for each shape that it meets. Padding rows to a multiple of `step` bounds that.
+    """
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return (
-        _OneDnnLinear()
+        _OneDnnLinear(step)
         if device.type == "cpu" and x86 and usable and not torch.is_autocast_enabled("cpu")
         else nullcontext()
     )

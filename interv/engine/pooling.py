@@ -43,6 +43,6 @@ def mean_states(
                 stack.enter_context(anatomy.hook(Site("resid", layer), partial(keep, rows, real, place)))
             anatomy.stack(input_ids=tokens, attention_mask=None if fixed else real.long())
 
-    with borrowed(anatomy), fast_linear(anatomy.device):
+    with borrowed(anatomy), fast_linear(anatomy.device, step=64):
         budget.each([fixed or len(ids[row]) for row in order], work)
     return states

@@ -24,7 +24,7 @@ def spectrum(gram: Gram) -> tuple[np.ndarray, Basis]:
         values, vectors = roots**2, rows.T
     else:
         del factor
-        values, vectors = (part[..., ::-1] for part in linalg.eigh(gram, driver="evd", check_finite=False))
+        values, vectors = (part[..., ::-1] for part in linalg.eigh(gram, check_finite=False))
     count = (values > _ROUNDING * values[0]).sum()
     return values[:count], np.ascontiguousarray(vectors[:, :count])
 
@@ -67,14 +67,16 @@ def predicted(moments: Moments, rank: int, outputs: int) -> tuple[Basis, float]:
     energies, axes = spectrum(moments.xx)
     if not len(energies):
         return axes, 0
-    cross, total = moments.cx[:outputs] @ axes, moments.cc.diagonal()[:outputs].sum()
-    strength = _cross_validated(energies, np.square(cross).sum(axis=0), total, moments.count)
-    cross *= np.sqrt(energies) / (energies + strength * moments.count) / np.sqrt(total or 1)
-    covariance = cross.T @ cross  # in coordinates that whiten the inputs
-    del cross
+    covariance, total = np.zeros((len(energies),) * 2, order="F"), moments.cc.diagonal()[:outputs].sum()
+    for rows in np.array_split(moments.cx[:outputs], min(outputs, 8)):  # in parts and in place, to save memory
+        covariance = linalg.blas.dsyrk(1, (rows @ axes).T, 1, covariance, lower=True, overwrite_c=True)
+    strength = _cross_validated(energies, covariance.diagonal(), total, moments.count)
+    scale = np.sqrt(energies) / (energies + strength * moments.count) / np.sqrt(total or 1)
+    covariance *= scale  # of the predictions, in coordinates that whiten the inputs
+    covariance *= scale[:, None]
     covariance[np.diag_indices(len(energies))] += INPUT_SHARE * energies / energies.sum()
     top = max(0, len(energies) - rank), len(energies) - 1
-    values, vectors = linalg.eigh(covariance.T, subset_by_index=top, overwrite_a=True, check_finite=False)
+    values, vectors = linalg.eigh(covariance, subset_by_index=top, overwrite_a=True, check_finite=False)
     return axes @ (vectors * np.sqrt(values.clip(min=0)) / np.sqrt(energies)[:, None])[:, ::-1], strength
 
 
