@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interv.engine.batching import Budget
 from interv.engine.kernels import fast_linear
+from interv.heap import trim
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.blocks import borrowed
 from interv.hooks.sites import Site
@@ -42,6 +43,8 @@ def mean_states(
             for place, layer in enumerate(layers):
                 stack.enter_context(anatomy.hook(Site("resid", layer), partial(keep, rows, real, place)))
             anatomy.stack(input_ids=tokens, attention_mask=None if fixed else real.long())
+        if anatomy.device.type == "cpu":
+            trim()
 
     with borrowed(anatomy), fast_linear(anatomy.device, step=64):
         budget.each([fixed or len(ids[row]) for row in order], work)

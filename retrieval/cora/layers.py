@@ -11,7 +11,6 @@ from scipy.cluster.vq import ClusterError, kmeans2
 from interv.errors import IntervError
 from retrieval.cora.settings import RANGES, Settings
 from retrieval.encoder import Encoder
-from retrieval.heap import trim
 from retrieval.memo import Memo
 from retrieval.pool import Pool
 
@@ -69,7 +68,6 @@ def choose_layers(encoder: Encoder, pool: Pool, settings: Settings, memo: Memo |
         return Choice(_spread(every[third * len(every) // 3 : -(-(third + 1) * len(every) // 3)], count))
     sample = pool.take(pool.distinct("input")[0][: settings.calibration])
     states = encoder.texts([example.input for example in sample.examples], every)
-    trim()
     similarity = cka(states)
     layers = (similarity is not None and representatives(similarity, min(count, len(every)))) or _spread(every, count)
     if memo:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from retrieval.heap import trim
+from interv.heap import trim
 
 _CONSTANT = 1e-5  # of the features' size: float32 rounding alone moves them by less
 
@@ -47,7 +47,6 @@ def gather(chunks: Iterable[tuple[Float[np.ndarray, "row x"], Float[np.ndarray, 
         if not count:
             x, c = _Columns(inputs[0]), _Columns(conditions[0])
             cross = np.zeros((conditions.shape[1], inputs.shape[1]))
-        trim()
         cross += c.add(conditions).T @ x.add(inputs)
         trim()
         count += len(inputs)
