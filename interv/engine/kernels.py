@@ -1,7 +1,7 @@
-"""Faster float32 linear layers on x86 processors.
+"""Faster float32 linear layers on processors with AVX-512.
 
 PyTorch sends them to MKL, which leaves about half of a recent AMD core unused. oneDNN ships in the same wheel and
-computes the same product. `torch.backends.mkldnn.enabled = False` turns this off.
+computes the same product. With AVX2 alone, MKL is the faster. `torch.backends.mkldnn.enabled = False` turns this off.
 """
 
 from collections.abc import Callable
@@ -44,10 +44,10 @@ def fast_linear(device: torch.device, *, step: int = 1) -> AbstractContextManage
 
     oneDNN keeps half a megabyte of code for each shape that it meets. Padding rows to a multiple of `step` bounds that.
     """
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return (
         _OneDnnLinear(step)
-        if device.type == "cpu" and x86 and usable and not torch.is_autocast_enabled("cpu")
+        if device.type == "cpu" and wide and usable and not torch.is_autocast_enabled("cpu")
         else nullcontext()
     )

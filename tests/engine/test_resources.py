@@ -116,7 +116,7 @@ def test_the_engine_refuses_to_run_inside_an_open_context():
 
 
 needs_onednn = pytest.mark.skipif(
-    not isinstance(kernels.fast_linear(torch.device("cpu")), kernels._OneDnnLinear), reason="needs oneDNN on x86"
+    not isinstance(kernels.fast_linear(torch.device("cpu")), kernels._OneDnnLinear), reason="needs oneDNN and AVX-512"
 )
 
 
