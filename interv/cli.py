@@ -142,7 +142,7 @@ def compare(
     task: TaskFile,
     model: Model,
     out: Annotated[Path, Option(help="The folder for the table and the edits. Run it again to resume.")],
-    method: Annotated[list[str] | None, Option(help="Such as live. Repeatable; by default all nine.")] = None,
+    method: Annotated[list[str] | None, Option(help="Such as live. Repeatable; by default all.")] = None,
     original: Annotated[bool, Option(help="Keep each method's published timing, scale and learning rates.")] = False,
     shots: Shots = Settings.shots,
     seed: Seed = Settings.seed,

@@ -21,10 +21,9 @@ class Stages:
         return Stages(shown=not self._console.quiet)
 
     @contextmanager
-    def part(self, number: int, parts: int) -> Iterator[None]:
-        """Inside, progress counts towards one of the stage's equal parts."""
-        before = self.advance
-        self.advance = lambda done: before((number + done) / parts)
+    def still(self) -> Iterator[None]:
+        """Inside, the bar does not move."""
+        before, self.advance = self.advance, lambda _: None
         try:
             yield
         finally:

@@ -9,10 +9,13 @@ from typing import Any
 from interv.errors import IntervError
 from interv.progress import Stages
 from interv.tasks.example import Example
+from retrieval.baselines.ceil import CEIL
 from retrieval.baselines.dense import MMICES, Images, Sentences, TopK
 from retrieval.baselines.dpp import DPP
+from retrieval.baselines.epr import EPR
 from retrieval.baselines.mlsm import MLSM
 from retrieval.baselines.plain import BM25, Random
+from retrieval.baselines.ttf import TTF
 from retrieval.cora.index import CoRA
 from retrieval.cora.settings import Settings, read_value
 from retrieval.encoder import Encoder, as_encoder, default_encoder
@@ -30,6 +33,9 @@ BASELINES: dict[str, Callable[..., Retriever]] = {
     "rices-image": Images,
     "rices-text": Sentences,
     "mmices": MMICES,
+    "epr": EPR,
+    "ceil": CEIL,
+    "ttf": TTF,
 }
 
 

@@ -1,5 +1,6 @@
 """A frozen model that turns texts, and perhaps images, into features."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from PIL import Image
 from interv.engine.batching import Budget
 from interv.engine.kernels import fast_linear
 from interv.engine.loading import load_model
-from interv.engine.pooling import mean_states
+from interv.engine.pooling import mean_states, pooled
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.hooks.blocks import undisturbed
@@ -125,6 +126,14 @@ class Encoder:
         if self._memos:
             return self._memos[1]([digest(content_key(example)) for example in examples], examples)
         return self._image_features(examples)
+
+    def trainable_copy(self) -> "Encoder":
+        """Of its text side, in float32 and without dropout."""
+        return Encoder(copy.deepcopy(self.anatomy.stack).float().eval().requires_grad_(), self.tokenizer)
+
+    def with_gradients(self, texts: Sequence[str]) -> Float[torch.Tensor, "text width"]:
+        """The last layer's means, from one pass."""
+        return pooled(self.anatomy, self._ids(texts), [self.depth - 1], pad=self.tokenizer.pad_token_id or 0)[:, 0]
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         options = {"truncation": True, "max_length": self.window, "return_attention_mask": False}

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from interv.interventions.base import Intervention
-from interv.methods.catalog import METHODS
+from interv.methods.catalog import METHODS, OURS
 from interv.report import folder
 from interv.study.resampling import Estimate
 from interv.study.table import NUMBER, PERCENT, WHOLE, Table, long_form
@@ -39,7 +39,7 @@ class Entry(Outcome):
 class Comparison:
     task: str
     baselines: dict[str, Entry]  # zero_shot and explicit
-    methods: dict[str, Entry]  # the published ones, our five families, and "selected"
+    methods: dict[str, Entry]  # the published ones, "tuned", our five families, and "selected"
     splits: Splits
     settings: dict[str, Any]
 
@@ -113,7 +113,7 @@ class Comparison:
         from interv.study.figures import as_svg
 
         texts = self.to_json(), f"{self}\n", long_form([self.table]), as_svg(self.plot())
-        edits = [f"{name}.safetensors" for name in (*METHODS, *FAMILIES, SELECTED)]
+        edits = [f"{name}.safetensors" for name in (*METHODS, *OURS, *FAMILIES, SELECTED)]
         with folder.replacing(directory, [*dict.fromkeys((*_WRITTEN, *folder.FILES, *edits))]) as staging:
             for name, text in zip(_WRITTEN, texts, strict=True):
                 (staging / name).write_bytes(text.encode())

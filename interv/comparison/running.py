@@ -55,7 +55,7 @@ def compare(
     """Run published methods beside zero-shot, the demonstrations, our five families and the selector's pick.
 
     Args:
-        methods: names, or options by name; by default all nine.
+        methods: names, or options by name; by default the nine published ones and "tuned".
         original: keep each method's published timing, scale and learning rates, in place of choosing on validation.
         out: a folder for the result. Finished methods are kept there, so the same call resumes.
         settings: `shots`, `seed`, `queries` and the other settings of `iv.diagnose`.
@@ -111,7 +111,7 @@ def run_comparison(
 def _seconds_per_query(lab: Lab, edit: Intervention | None, *, explicit: bool = False) -> float:
     """One validation query with its answer, in a pass of its own. Its images are already encoded."""
     lesson = replace(lab.checks[0], alone=lab.checks[0].explicit) if explicit else lab.checks[0]
-    return min(timeit.repeat(lambda: lab.tutor.attempt([lesson], edit), number=1, repeat=4))
+    return min(timeit.repeat(lambda: lab.tutor.attempt([lesson], edit, whole=True), number=1, repeat=4))
 
 
 def _diagnosed(lab: Lab, episode: Episode, images: ImageStore) -> Part:

@@ -127,6 +127,17 @@ class Engine:
         self._route(prompts, edits, work)
         return scores
 
+    def forced(self, prompts: Sequence[Prompt], edit: Edit, answers: Sequence[Sequence[int]]) -> Tensor | None:
+        """The logits for every token of the answers, with gradients if they are on. None if it needs whole prompts."""
+        learning, found = torch.is_grad_enabled(), list[Tensor]()
+
+        def work(backend: Backend, _indices: list[int]) -> None:
+            if isinstance(backend, Packed):
+                found.append(backend.forced(prompts, edit, answers, learning=learning))
+
+        self._route(prompts, [edit], work)
+        return found[0] if found else None
+
     def answer(self, prompts: Sequence[Prompt], edits: Edits) -> list[list[str]]:
         """By edit and prompt: the greedy answer, or the likeliest option where there are options."""
         if self._has_options(prompts):

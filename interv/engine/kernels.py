@@ -32,6 +32,8 @@ class _OneDnnLinear(TorchFunctionMode):
 
 
 def _suits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad):  # it has no backward pass
+        return False
     # oneDNN reads a bias as one dense row, whatever its strides are.
     if bias is not None and not (bias.is_contiguous() and bias.shape == weight.shape[:1]):
         return False
@@ -40,7 +42,7 @@ def _suits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def fast_linear(device: torch.device, *, step: int = 1) -> AbstractContextManager[Any]:
-    """For passes without gradients. It changes nothing on the model, and applies to this thread only.
+    """It leaves passes with gradients as they are, changes nothing on the model, and applies to this thread.
 
     oneDNN keeps half a megabyte of code for each shape that it meets. Padding rows to a multiple of `step` bounds that.
     """

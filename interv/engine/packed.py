@@ -113,6 +113,22 @@ class Packed:
         self._batches(prompts, edits, work, depth=self.depth)
         return scores
 
+    def forced(
+        self, prompts: Sequence[Prompt], edit: Edit, answers: Sequence[Sequence[int]], *, learning: bool
+    ) -> Tensor:
+        """The logits for every token of the answers, end to end. With `learning`, gradients reach the edit."""
+        found = []
+
+        def work(part: slice, branches: Branches) -> None:
+            query = np.arange(part.stop - part.start)
+            with torch.set_grad_enabled(learning):
+                lanes = branches.continued(query, 0 * query, [answer[:-1] for answer in answers[part]])
+                found.append(self.blocks.logits(branches.run(lanes, [edit])))
+
+        self._batches(prompts, [edit], work, depth=self.depth)
+        with torch.set_grad_enabled(learning):
+            return torch.cat(found)
+
     def generate(
         self, prompts: Sequence[Prompt], edits: Edits, unfinished: Unfinished, watched: Sequence[int]
     ) -> tuple[list[list[tuple[int, ...]]], Tensor]:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from interv.engine.batching import Budget
@@ -20,29 +20,38 @@ class _Enough(Exception):
     """Ends a pass."""
 
 
+def pooled(
+    anatomy: Anatomy, ids: Sequence[Sequence[int]], layers: Sequence[int], *, pad: int
+) -> Float[Tensor, "text layer width"]:
+    """The blocks' outputs, averaged over each text's own tokens. It is one pass, with gradients if they are on."""
+    width = anatomy.config.max_position_embeddings if anatomy.layout.padded else max(map(len, ids))
+    tokens = torch.tensor([[*row, *[pad] * (width - len(row))] for row in ids], device=anatomy.device)
+    real = (torch.arange(width) < torch.tensor(list(map(len, ids)))[:, None]).to(anatomy.device)
+    found = {}
+
+    def keep(layer: int, state: Tensor) -> None:
+        own = real.to(state.device)[..., None]
+        found[layer] = (state.float().where(own, 0).sum(dim=1) / own.sum(dim=1)).to(anatomy.device)
+        if layer == max(layers):
+            raise _Enough
+
+    with ExitStack() as stack, suppress(_Enough):
+        for layer in layers:
+            stack.enter_context(anatomy.hook(Site("resid", layer), partial(keep, layer)))
+        anatomy.stack(input_ids=tokens, attention_mask=None if anatomy.layout.padded else real.long())
+    return torch.stack([found[layer] for layer in layers], dim=1)
+
+
 def mean_states(
     anatomy: Anatomy, ids: Sequence[Sequence[int]], layers: Sequence[int], *, pad: int, budget: Budget
 ) -> Float[Tensor, "text layer width"]:
-    """The blocks' outputs, averaged over each text's own tokens, in float32 on the CPU."""
+    """`pooled` for any number of texts, in batches of like length, in float32 on the CPU."""
     states = torch.empty(len(ids), len(layers), anatomy.hidden_size, dtype=torch.float32, device="cpu")
     order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
     fixed = anatomy.config.max_position_embeddings if anatomy.layout.padded else 0
 
-    def keep(rows: list[int], real: Bool[Tensor, "text token"], place: int, state: Tensor) -> None:
-        real = real.to(state.device)[..., None]
-        states[rows, place] = (state.float().where(real, 0).sum(dim=1) / real.sum(dim=1)).cpu()
-        if layers[place] == max(layers):
-            raise _Enough
-
     def work(part: slice) -> None:
-        rows = order[part]
-        width = fixed or len(ids[rows[0]])
-        tokens = torch.tensor([[*ids[row], *[pad] * (width - len(ids[row]))] for row in rows], device=anatomy.device)
-        real = (torch.arange(width) < torch.tensor([len(ids[row]) for row in rows])[:, None]).to(anatomy.device)
-        with ExitStack() as stack, suppress(_Enough):
-            for place, layer in enumerate(layers):
-                stack.enter_context(anatomy.hook(Site("resid", layer), partial(keep, rows, real, place)))
-            anatomy.stack(input_ids=tokens, attention_mask=None if fixed else real.long())
+        states[order[part]] = pooled(anatomy, [ids[row] for row in order[part]], layers, pad=pad).cpu()
         if anatomy.device.type == "cpu":
             trim()
 

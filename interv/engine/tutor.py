@@ -1,8 +1,9 @@
 """Passes for training an edit: a student that answers alone under the edit, and a teacher that sees demonstrations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from interv.hooks.sites import Site
 from interv.tasks.example import Example
 from interv.tasks.prompts import Prompt
 
+_HELD_BYTES = 2**32  # of keys and values
 _COMPARED = 32  # of a prompt's last tokens, since a teacher's states for a whole image would not fit in memory
 
 
@@ -58,6 +60,7 @@ class Tutor:
     def __init__(self, engine: Engine, demos: Sequence[Example]) -> None:
         self.engine, self.demos, self.blocks = engine, demos, Blocks(engine.anatomy)
         self._last = Site("resid", len(engine.anatomy.blocks) - 1)
+        self._held = 0
         self._kept: dict[tuple[Lesson, bool], dict[Site, Tensor]] = {}
 
     def lessons(self, queries: Sequence[Example]) -> list[Lesson]:
@@ -82,11 +85,30 @@ class Tutor:
         with torch.no_grad():
             return self.blocks.logits(hidden.to(self.engine.anatomy.device))
 
+    def hold(self, batches: Iterable[Sequence[Lesson]]) -> None:
+        """Announce batches that will recur. An edit that spares their prompts then runs on the answers alone."""
+        anatomy = self.engine.anatomy
+        each_token = 2 * len(anatomy.blocks) * anatomy.width(Site("k", 0)) * anatomy.model.dtype.itemsize
+        for batch in batches:
+            self._held += each_token * sum(len(each.alone.ids) for each in batch)
+            if self._held <= _HELD_BYTES:
+                self.engine.retain([each.alone for each in batch], [])
+
     def attempt(
-        self, lessons: Sequence[Lesson], edit: Edit | None, sites: Sequence[Site] = (), *, text: bool = False
+        self,
+        lessons: Sequence[Lesson],
+        edit: Edit | None,
+        sites: Sequence[Site] = (),
+        *,
+        text: bool = False,
+        whole: bool = False,
     ) -> Attempt:
-        """Gradients reach the edit if they are enabled. Images come from the engine's store."""
-        anatomy, learning = self.engine.anatomy, torch.is_grad_enabled()
+        """Gradients reach the edit if they are enabled. `whole` forbids running on the answers alone."""
+        anatomy, learning, written = self.engine.anatomy, torch.is_grad_enabled(), [each.answer for each in lessons]
+        if edit is not None and not (sites or text or whole):
+            found = self.engine.forced([each.alone for each in lessons], edit, written)
+            if found is not None:
+                return Attempt(found, torch.tensor([*chain(*written)], device=found.device), {}, None)
         rows = [torch.from_numpy(each.read(each.alone, ended=True).ids).long() for each in lessons]
         inputs, targets = ([row[part] for row in rows] for part in (slice(-1), slice(1, None)))
         ids = pad_sequence(targets, batch_first=True).to(anatomy.device)

@@ -13,7 +13,7 @@ from interv.engine.features import ImageStore
 from interv.errors import IntervError
 from interv.hooks.anatomy import Anatomy
 from interv.interventions.base import Intervention
-from interv.methods import function_vector, i2cl, icr, icv, live, m2iv, mimic, mtv, task_vector
+from interv.methods import function_vector, i2cl, icr, icv, live, m2iv, mimic, mtv, task_vector, tuned
 from interv.methods.lab import Lab
 from interv.progress import Stages
 from interv.tasks.example import Example
@@ -45,6 +45,7 @@ METHODS = {
     "mimic": Method("multi_conditional", mimic.fit),
     "icr": Method("routing", icr.fit),
 }
+OURS = {"tuned": Method("multi_static", tuned.fit)}
 
 Wanted = Iterable[str] | Mapping[str, Mapping[str, Any]]
 
@@ -53,12 +54,13 @@ def chosen_methods(wanted: Wanted | None) -> dict[str, Method]:
     """By default all of them. Raises on a name or an option that is unknown, or a value of the wrong kind."""
     if isinstance(wanted, str):
         raise IntervError(f"methods is a list, such as [{wanted!r}].")
-    names = METHODS if wanted is None else wanted
+    every = METHODS | OURS
+    names = every if wanted is None else wanted
     found = {}
     for name in names:
-        if name not in METHODS:
-            raise IntervError(f"Unknown method {name!r}. Use one of: {', '.join(METHODS)}.")
-        _, *known = inspect.signature(METHODS[name].fit).parameters.values()
+        if name not in every:
+            raise IntervError(f"Unknown method {name!r}. Use one of: {', '.join(every)}.")
+        _, *known = inspect.signature(every[name].fit).parameters.values()
         defaults = {each.name: each.default for each in known}
         options = dict(wanted[name] or {}) if isinstance(wanted, Mapping) else {}
         for option, value in options.items():
@@ -67,7 +69,7 @@ def chosen_methods(wanted: Wanted | None) -> dict[str, Method]:
             kind = type(defaults[option])
             if not isinstance(value, (int, float) if kind is float else kind) or (kind is int and value < 1):
                 raise IntervError(f"{name}'s {option} is a value such as {defaults[option]!r}; got {value!r}.")
-        found[name] = replace(METHODS[name], options=options)
+        found[name] = replace(every[name], options=options)
     return found
 
 
@@ -94,7 +96,7 @@ def fit_method(
     progress: bool = True,
     **settings: Any,
 ) -> Intervention:
-    """One published method's edit, from the splits that `iv.diagnose` draws with the same `settings`."""
+    """One method's edit, from the splits that `iv.diagnose` draws with the same `settings`."""
     chosen, stages = chosen_methods({method: options or {}})[method], Stages(shown=progress)
     lab = open_lab(model, plan(model, processor, task, Settings(**settings)), stages, original=original)
     with stages.stage(f"Fitting {method}"):

@@ -30,5 +30,5 @@ def fit(lab: Lab, *, strength: float = 0.1) -> Intervention:
     return lab.best(
         Static({site: strength * factor * each for site, each in directions.items()}, at=at, operation="turn")
         for at in lab.tried("all", "last")
-        for factor in lab.tried(1, 3)
+        for factor in lab.tried(1, 0.3)
     )

@@ -21,7 +21,8 @@ def surrogate(chances: Float[Tensor, "layer head"], masks: Tensor, losses: Float
 
 
 def fit(lab: Lab, *, steps: int = 600, masks: int = 32) -> Intervention:
-    sites, random, prompts = lab.sites("heads"), lab.random(), lab.write([], lab.training)
+    sites, random, prompts = lab.sites("heads"), lab.random(), [each.alone for each in lab.lessons]
+    lab.tutor.hold([each] for each in lab.lessons)
     means = torch.stack(list(lab.means(sites).values())).unflatten(1, (lab.anatomy.head_count("heads"), -1))
 
     def holding(mask: Tensor) -> Affine:
@@ -39,7 +40,8 @@ def fit(lab: Lab, *, steps: int = 600, masks: int = 32) -> Intervention:
         optimiser = torch.optim.Adam([logits], lr=0.1)
         for step in range(steps):
             tried = drawn(chances := logits.sigmoid().clamp(0.001, 0.999), max(2, masks))
-            with lab.stages.part(step, steps):
+            lab.stages.advance(step / steps)
+            with lab.stages.still():
                 losses = -lab.first_token_logprobs([prompts[step % len(prompts)]], list(map(holding, tried)))[:, 0]
             optimiser.zero_grad()
             surrogate(chances, tried, losses).backward()

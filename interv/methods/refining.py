@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from interv.engine.branches import can_branch
 from interv.engine.tutor import Lesson
 from interv.errors import IntervError
 from interv.hooks.edit import check_edit
@@ -61,7 +62,9 @@ def refine(
     start, rates = {name: torch.zeros_like(given[name]) for name in sizes}, dict.fromkeys(sizes, _RATE)
     with lab.stages.stage("Refining"):
         lab.tutor.prepare(lab.lessons)
-        course = Course(weights=start, rates=rates, edit=edit, loss=loss, epochs=epochs, batch=8)
+        course = Course(
+            weights=start, rates=rates, edit=edit, loss=loss, epochs=epochs, batch=8, late=can_branch(intervention)
+        )
         refined = lab.signed(train(lab, course, lab.lessons))
     refined.format = prompt or refined.format
     return refined

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ Weights = dict[str, Tensor]
 
 _LEAST_ROUND = 12  # steps between two looks at validation
 _PATIENCE = 3  # rounds
-_CHECKED_AT_ONCE = 8
+_CHECKED_AT_ONCE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class Course:
     epochs: int
     batch: int
     warm_up: float = 0.1  # of the steps; a cosine follows
+    factors: tuple[float, ...] = (1, 10, 100)  # of the rates, to try
+    late: bool = False  # the edit spares the prompts, so batches stay together and each prompt is run once
 
 
 def divergence(teacher: Tensor, student: Tensor) -> Tensor:
@@ -46,7 +49,9 @@ def train(lab: Lab, course: Course, lessons: Sequence[Lesson]) -> Intervention:
     """
     if course.epochs < 1:
         raise IntervError(f"epochs is at least 1; got {course.epochs}.")
-    runs = [_rounds(lab, course, lessons, factor) for factor in lab.tried(1, 10, 100)]
+    if course.late:
+        lab.tutor.hold([*_batched(lessons, course.batch), *_batched(lab.checks, _CHECKED_AT_ONCE)])
+    runs = [_rounds(lab, course, lessons, factor) for factor in lab.tried(*course.factors)]
     first, run = min(((next(run), run) for run in runs), key=lambda pair: pair[0][0])
     if first[0] == math.inf:
         raise IntervError(f"Training overflows in {lab.anatomy.model.dtype}. Load the model in bfloat16 or float32.")
@@ -60,6 +65,17 @@ def train(lab: Lab, course: Course, lessons: Sequence[Lesson]) -> Intervention:
     return course.edit({name: each.cpu() for name, each in best[1].items()})
 
 
+def _batched(lessons: Sequence[Lesson], size: int) -> list[list[Lesson]]:
+    return [list(lessons[start : start + size]) for start in range(0, len(lessons), size)]
+
+
+def _epoch(lessons: Sequence[Lesson], course: Course, random: torch.Generator) -> list[list[Lesson]]:
+    def shuffled(items: Sequence[Any]) -> list[Any]:
+        return [items[index] for index in torch.randperm(len(items), generator=random)]
+
+    return shuffled(_batched(lessons, course.batch)) if course.late else _batched(shuffled(lessons), course.batch)
+
+
 def _rounds(lab: Lab, course: Course, lessons: Sequence[Lesson], factor: float) -> Iterator[tuple[float, Weights]]:
     """After each round, the loss on validation and the weights. It ends early if they stop being finite."""
     weights = {
@@ -67,16 +83,17 @@ def _rounds(lab: Lab, course: Course, lessons: Sequence[Lesson], factor: float) 
     }
     groups = [{"params": [each], "lr": factor * course.rates[name]} for name, each in weights.items()]
     optimiser, random = torch.optim.AdamW(groups, weight_decay=1e-3), lab.random()
-    orders = (torch.randperm(len(lessons), generator=random) for _ in range(course.epochs))
-    batches = [[lessons[index] for index in part] for order in orders for part in order.split(course.batch)]
-    warm = max(1, round(course.warm_up * len(batches)))
+    epochs = [_epoch(lessons, course, random) for _ in range(course.epochs)]
+    batches = list(chain(*epochs))
+    # A rate that is judged while it still warms up may diverge at its peak.
+    warm = max(1, min(round(course.warm_up * len(batches)), len(batches) if lab.original else _LEAST_ROUND // 2))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / warm, (1 + math.cos(math.pi * max(0, step - warm) / len(batches))) / 2)
     )
     steps = enumerate(batches)
     while round_ := list(islice(steps, max(_LEAST_ROUND, len(batches) // course.epochs))):
         for step, batch in round_:
-            with torch.enable_grad():
+            with torch.enable_grad(), lab.stages.still():
                 gradients = torch.autograd.grad(
                     course.loss(weights, batch), list(weights.values()), materialize_grads=True
                 )
@@ -95,7 +112,8 @@ def _rounds(lab: Lab, course: Course, lessons: Sequence[Lesson], factor: float) 
 @torch.no_grad()
 def _checked(lab: Lab, course: Course, weights: Weights) -> float:
     edit, total = course.edit(weights), 0.0
-    for start in range(0, len(lab.checks), _CHECKED_AT_ONCE):
-        attempt = lab.tutor.attempt(lab.checks[start : start + _CHECKED_AT_ONCE], edit)
+    for batch in _batched(lab.checks, _CHECKED_AT_ONCE):
+        with lab.stages.still():
+            attempt = lab.tutor.attempt(batch, edit)
         total += float(attempt.loss) * len(attempt.targets)
     return total if math.isfinite(total) else math.inf

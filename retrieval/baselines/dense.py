@@ -33,12 +33,15 @@ class Dense(Retriever):
     @abstractmethod
     def embed(self, examples: Sequence[Example]) -> np.ndarray: ...
 
+    def scaled(self, embeddings: np.ndarray) -> np.ndarray:
+        return unit(embeddings)
+
     def placed(self, pool: Pool, stages: Stages | None = None) -> np.ndarray:
         rows, places = pool.distinct(self.part)
         distinct, parts = pool.take(rows), []
         order = np.argsort([len(each.input) * (self.part == "input") for each in distinct.examples], kind="stable")
         for start in range(0, len(order), _AT_ONCE):
-            parts.append(unit(self.embed(distinct.take(order[start : start + _AT_ONCE]).examples)))
+            parts.append(self.scaled(self.embed(distinct.take(order[start : start + _AT_ONCE]).examples)))
             if stages:
                 stages.advance(start / len(order))
         return np.concatenate(parts)[order.argsort()[places]]

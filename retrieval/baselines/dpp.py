@@ -11,7 +11,6 @@ from retrieval.encoder import Encoder
 from retrieval.pool import Pool
 from retrieval.retriever import Ranking, whole
 
-_TEMPERATURE = 0.05
 _NOTHING_NEW = 1e-6  # of an example's own gain
 
 
@@ -28,6 +27,8 @@ def greedy_map(kernel: Float[np.ndarray, "item item"], k: int) -> list[int]:
 
 
 class DPP(TopK):
+    temperature = 0.05
+
     def __init__(
         self, pool: Pool, stages: Stages, encoder: Encoder, *, candidates: int = 100, truncate: bool = False
     ) -> None:
@@ -36,7 +37,7 @@ class DPP(TopK):
 
     def rank(self, queries: Pool, k: int, barred: list[np.ndarray]) -> Iterator[Ranking]:
         for rows, cosines in super().rank(queries, max(k, self.candidates), barred):
-            relevance = np.exp((cosines - cosines.max(initial=-1)) / (4 * _TEMPERATURE))
+            relevance = np.exp((cosines - cosines.max(initial=-1)) / (4 * self.temperature))
             vectors = self.vectors[rows].astype(float)
             picks = sorted(greedy_map(np.outer(relevance, relevance) * (1 + vectors @ vectors.T) / 2, k))
             yield rows[picks], cosines[picks]

@@ -25,7 +25,7 @@ from retrieval.evaluation.comparison import Comparison, Trial
 from retrieval.evaluation.presets import MAX_TOKENS, find_preset
 from retrieval.evaluation.protocol import settle_metric, settle_prompter, without_queries
 from retrieval.pool import Pool
-from retrieval.retriever import K, whole
+from retrieval.retriever import K, Retriever, whole
 
 DEFAULT = ("cora", "cora:method=paper", "random")
 _BATCH_TOKENS = 4096  # prompts share no prefix, so a smaller batch would decode few answers at a time
@@ -90,7 +90,7 @@ def compare(
         write([], query)
 
     marker, trials = _Marker(engine, SCORES[metric], answers=answers), []
-    found, built = _retrieve(planned, unseen, tests, sizes, stages)
+    found, built = _retrieve(planned, unseen, tests, sizes, stages, engine)
     for (name, size), rankings in found.items():
         with stages.stage(f"Answering with {name}, k = {size}"):
             orders = [kept[ranking[::-1]].tolist() for ranking in rankings]
@@ -113,7 +113,7 @@ def compare(
 
 
 def _retrieve(
-    planned: dict[str, Plan], pool: Pool, queries: Pool, sizes: list[int], stages: Stages
+    planned: dict[str, Plan], pool: Pool, queries: Pool, sizes: list[int], stages: Stages, engine: Engine
 ) -> tuple[dict[tuple[str, int], list[list[int]]], dict[str, dict[str, str]]]:
     """The rankings by retriever and k, and what each retriever was."""
 
@@ -121,13 +121,18 @@ def _retrieve(
     def shared(encoder: Any) -> Encoder:
         return as_encoder(encoder, remember=True)
 
+    def built_on(plan: Plan, pool: Pool, stages: Stages) -> Retriever:
+        """A retriever that learns from a model's feedback gets the one that answers, in its prompt format."""
+        options = ({"model": engine} if "model" in plan.known else {}) | plan.options
+        return replace(plan, options=options).build(pool, stages, shared)
+
     for plan in planned.values():  # on one example, so that the last one's mistakes do not wait for the first's work
-        rehearsed = plan.build(pool.take(pool.by_length()[:1]), Stages(shown=False), shared)
+        rehearsed = built_on(plan, pool.take(pool.by_length()[:1]), Stages(shown=False))
         rehearsed.check(pool + queries)
     found, built = {}, {}
     for name, plan in planned.items():
         stages.say(f"Retrieving with {name}")
-        retriever = plan.build(pool, stages, shared)
+        retriever = built_on(plan, pool, stages)
         known = {part: getattr(retriever, part) for part in ("encoder", "layers") if hasattr(retriever, part)}
         built[name] = {key: str(value) for key, value in ({"retriever": plan.name} | plan.options | known).items()}
         for size in sizes:  # DPP's best few are not the first of its best many

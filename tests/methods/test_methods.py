@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import interv as iv
 from interv.engine.engine import Engine
-from interv.methods import function_vector, icr, live, m2iv, mimic, mtv, training
+from interv.methods import function_vector, icr, live, m2iv, mimic, mtv, training, tuned
 from interv.methods.catalog import open_lab, plan
 from interv.progress import Stages
 from interv.theory.settings import Settings
@@ -282,7 +282,7 @@ def test_icr(monkeypatch):
     close(course.loss(weights, [lesson]), cross_entropy(student, targets) + penalty)
 
 
-@pytest.mark.parametrize("name", iv.METHODS)
+@pytest.mark.parametrize("name", [*iv.METHODS, "tuned"])
 @pytest.mark.parametrize("family", ["gpt2", "idefics3"])
 def test_each_fits_saves_and_leaves_the_model_alone(family, name, tmp_path):
     (model, processor), task = zoo.build(family), zoo.task(family)
@@ -326,15 +326,31 @@ def test_the_students_and_the_teachers_passes_equal_whole_prompts(family):
     close(attempt.loss, -scores.sum() / len(attempt.targets))
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "idefics3"])
+def test_training_on_the_answers_alone_gives_the_gradients_of_whole_prompts(family, monkeypatch):
+    own, random = lab(family), torch.Generator().manual_seed(0)
+    monkeypatch.setattr(tuned, "train", lambda _, course, __: course)
+    course, lessons = tuned.fit(own), own.lessons[:5]
+    own.tutor.hold([lessons])
+    for _ in range(2):  # the second time, the prompts are not run
+        weights = {n: torch.randn(w.shape, generator=random).requires_grad_() for n, w in course.weights.items()}
+        losses = [own.tutor.attempt(lessons, course.edit(weights), whole=whole).loss for whole in (False, True)]
+        close(*([loss, *torch.autograd.grad(loss, list(weights.values()))] for loss in losses))
+    assert own.engine.forced([each.alone for each in lessons], course.edit(weights), [[5]] * 5) is not None
+
+
 def accuracy(edit, loaded):
     test = planted.task(400)[300:324]
     answers = iv.predict(*loaded, test, intervention=edit)
     return sum(answer == each.output for answer, each in zip(answers, test, strict=True)) / len(test)
 
 
-@pytest.mark.parametrize("name", ["mtv", "i2cl", "live", "m2iv", "mimic"])
+@pytest.mark.parametrize("name", ["mtv", "i2cl", "live", "m2iv", "mimic", "tuned"])
 def test_the_trained_methods_learn_a_planted_task(name):
-    loaded, options = planted.build(), {"mtv": {"steps": 40, "masks": 8}, "i2cl": {"epochs": 20}}.get(name)
+    loaded, options = (
+        planted.build(),
+        {"mtv": {"steps": 40, "masks": 8}, "i2cl": {"epochs": 20}, "tuned": {"rate": 0.1}}.get(name),
+    )
     edit = iv.fit_method(*loaded, planted.task(), name, options=options, **SMALL | {"shots": 8, "queries": 24})
     assert accuracy(None, loaded) == 0 and accuracy(edit, loaded) >= 0.4
 

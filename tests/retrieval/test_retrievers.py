@@ -17,6 +17,7 @@ from retrieval.baselines.mlsm import layer_weights
 from retrieval.catalog import BASELINES
 from retrieval.pool import Pool
 from retrieval.vectors import nearest, unit
+from tests import zoo
 from tests.retrieval import cases
 from tests.retrieval.cases import at, contents, cosines, ids, pool, scores
 
@@ -33,7 +34,10 @@ INPUTS, ASKED = ([each.input for each in part] for part in (EXAMPLES, QUERIES))
 def build(examples, name, **options):
     if name in ("sbert", "rices-text", "mmices"):
         options["embedder"] = EMBEDDER
-    if name in ("bert", "dpp", "mlsm"):
+    if name in ("epr", "ceil"):
+        options |= {"model": zoo.build("llama"), "anchors": 4, "candidates": 4, "epochs": 1}
+        options |= {"subsets": 3, "size": 2, "set_epochs": 1} if name == "ceil" else {}
+    if name in ("bert", "dpp", "mlsm", "epr", "ceil", "ttf"):
         options["encoder"] = cases.encoder()
     return cases.build(examples, name, **options)
 
