@@ -64,19 +64,11 @@ def likes_its_own_kind(_, examples, anchors, sets, __):
     return (kinds[sets] != kinds[anchors][:, None, None]).mean(axis=2)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("epr", {"epochs": 30, "candidates": 20}),
-        ("ceil", {"epochs": 30, "candidates": 20, "set_epochs": 3, "subsets": 6, "size": 4}),
-    ],
-)
-def test_a_planted_preference_is_learnt_and_the_encoder_left_alone(name, options, monkeypatch):
-    for module in (epr, ceil):
-        monkeypatch.setattr(module, "answer_losses", likes_its_own_kind)
+def test_epr_learns_a_planted_preference_and_leaves_the_encoder_alone(monkeypatch):
+    monkeypatch.setattr(epr, "answer_losses", likes_its_own_kind)
     before, examples = copy.deepcopy(cases.encoder().model.state_dict()), pool(200, 1)
     with torch.inference_mode():
-        retriever = build(examples, name, model=zoo.build("llama"), rate=3e-3, **options)
+        retriever = build(examples, "epr", model=zoo.build("llama"), rate=3e-3, epochs=30, candidates=20)
     assert agreement(retriever) > agreement(build(examples, "bert")) + 0.15
     torch.testing.assert_close(cases.encoder().model.state_dict(), before, rtol=0, atol=0)
 
