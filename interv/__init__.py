@@ -32,6 +32,18 @@ _EXPORTS = {
     "theory.rule": ["Calibration"],
     "report.report": ["Report", "diagnose"],
     "study.study": ["Study", "run_study"],
+    "hooks.nnsight": ["InTrace"],
+    "interventions.exchange": [
+        "from_layers",
+        "from_repeng",
+        "from_steering_vector",
+        "from_transformer_lens",
+        "save_gguf",
+        "to_layers",
+        "to_repeng",
+        "to_steering_vector",
+        "to_transformer_lens",
+    ],
     "methods.catalog": ["METHODS", "fit_method"],
     "methods.refining": ["refine"],
     "comparison.running": ["compare"],
@@ -55,11 +67,21 @@ if TYPE_CHECKING:
     from interv.errors import IntervError as IntervError
     from interv.hooks.anatomy import sites as sites
     from interv.hooks.intervene import intervene as intervene
+    from interv.hooks.nnsight import InTrace as InTrace
     from interv.hooks.record import Recording as Recording
     from interv.hooks.record import record as record
     from interv.hooks.sites import Site as Site
     from interv.interventions.base import Intervention as Intervention
     from interv.interventions.conditional import Conditional as Conditional
+    from interv.interventions.exchange import from_layers as from_layers
+    from interv.interventions.exchange import from_repeng as from_repeng
+    from interv.interventions.exchange import from_steering_vector as from_steering_vector
+    from interv.interventions.exchange import from_transformer_lens as from_transformer_lens
+    from interv.interventions.exchange import save_gguf as save_gguf
+    from interv.interventions.exchange import to_layers as to_layers
+    from interv.interventions.exchange import to_repeng as to_repeng
+    from interv.interventions.exchange import to_steering_vector as to_steering_vector
+    from interv.interventions.exchange import to_transformer_lens as to_transformer_lens
     from interv.interventions.loading import load as load
     from interv.interventions.routing import Routing as Routing
     from interv.interventions.static import Static as Static

@@ -19,7 +19,7 @@ from interv.engine.kernels import fast_linear
 from interv.engine.loading import load_model
 from interv.engine.pooling import mean_states, pooled
 from interv.errors import IntervError
-from interv.hooks.anatomy import Anatomy
+from interv.hooks.anatomy import Anatomy, unwrapped
 from interv.hooks.blocks import undisturbed
 from interv.hooks.identity import same_weights, sample_weights
 from interv.hooks.layouts import is_dual_encoder
@@ -71,7 +71,7 @@ class Encoder:
     """
 
     def __init__(self, model: Any, processor: Any, *, remember: bool = False, batch_tokens: int | None = None) -> None:
-        self.model = model
+        self.model = model = unwrapped(model)
         self.dual = is_dual_encoder(getattr(model, "config", None))
         self.anatomy = Anatomy(self.model.text_model if self.dual else model)
         self.tokenizer = getattr(processor, "tokenizer", processor)

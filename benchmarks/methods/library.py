@@ -30,9 +30,8 @@ def main(data: Path, out: Path):
     for name, offers in found.items():
         print(f"{name}: {'; '.join(map(repr, offers)) or 'no offer'}")
     right = sum([offer.name for offer in found[name][:1]] == [name] for name in KEPT)
-    print(
-        f"Right for {right} of {len(KEPT)}. Offers for {sum(bool(found[n]) for n in UNRELATED)} of {len(UNRELATED)} unrelated."
-    )
+    wrong = sum(bool(found[name]) for name in UNRELATED)
+    print(f"Right for {right} of {len(KEPT)}. Offers for {wrong} of {len(UNRELATED)} unrelated.")
     print(TARGETS)
 
 

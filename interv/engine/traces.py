@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,28 @@ class Traces:
     own_keys: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.bool))
     splits: dict[str, int] = field(default_factory=dict)  # from a diagnosis: how many queries each has, in order
     settings: dict[str, Any] = field(default_factory=dict)  # from a diagnosis: its seed and protocol
+
+    @classmethod
+    def from_tensors(
+        cls,
+        explicit: Mapping[Site, Any],
+        zero_shot: Mapping[Site, Any],
+        counterfactual: Mapping[Site, Any] | None = None,
+    ) -> "Traces":
+        """From last-token states that any tool recorded: by site, a tensor or array of shape [query, width]."""
+        contexts = [
+            {site: torch.as_tensor(states).detach().cpu().float() for site, states in each.items()}
+            for each in (explicit, counterfactual or {}, zero_shot)
+        ]
+        shapes = [{site: states.shape for site, states in each.items()} for each in contexts]
+        if not explicit or not all(isinstance(site, Site) and not site.has_keys for site in explicit):
+            raise IntervError('Give the states by site, as in {iv.Site("resid", 3): states}, without attention logits.')
+        counts = {shape[:-1] for shape in shapes[0].values()}
+        if shapes[2] != shapes[0] or shapes[1] not in ({}, shapes[0]) or [*map(len, counts)] != [1]:
+            raise IntervError("Every context needs the same sites, each [query, width] for the same queries.")
+        if not all(states.isfinite().all() for each in contexts for states in each.values()):
+            raise IntervError("Some of these states are not finite. Record them in bfloat16 or float32.")
+        return cls(contexts[0], contexts[1], contexts[2], [Example("")] * counts.pop()[0], [], [])
 
     def change(self, site: Site, contrast: str = "total") -> Tensor:
         """Explicit less zero-shot ("total"), or explicit less counterfactual ("mapping").

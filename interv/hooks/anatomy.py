@@ -18,8 +18,18 @@ Visitor = Callable[[Float[Tensor, "batch token width"]], Tensor | None]
 """Sees a site's activation, and returns a new one or None. It never writes in place."""
 
 
+def unwrapped(model: Any) -> Any:
+    """The module inside an nnsight model, which loads its weights only when asked. Anything else is left as it is."""
+    if isinstance(model, nn.Module) or not hasattr(model, "interleaver"):
+        return model
+    if not getattr(model, "dispatched", True):
+        model.dispatch()
+    return model._module
+
+
 class Anatomy:
     def __init__(self, model: nn.Module) -> None:
+        model = unwrapped(model)
         inner = model.modules() if isinstance(model, nn.Module) else ()
         root = next((module for module in inner if isinstance(module, PreTrainedModel)), None)
         if root is None:
@@ -62,8 +72,8 @@ class Anatomy:
             self.width(site)
         return found
 
-    def hook(self, site: Site, visit: Visitor, *, prepend: bool = False) -> RemovableHandle:
-        """Call `visit` whenever the model computes `site`."""
+    def tapped(self, site: Site, visit: Visitor) -> tuple[nn.Module, str, Callable[[Any], Any]]:
+        """The module that holds the site, its "input" or "output", and `visit` as a function of that whole value."""
         width = self.width(site)
         tap: Tap = getattr(self.layout, site.kind)
         start = tap.slot * self.width(Site(site.kind, site.layer)) + (site.head or 0) * width
@@ -75,16 +85,17 @@ class Anatomy:
             edited = visit(whole[..., start : start + width])
             return whole if edited is None else whole.slice_scatter(edited, -1, start, start + width)
 
-        def on_output(_module: nn.Module, _args: Any, output: Any) -> Any:
-            return (on_tensor(output[0]), *output[1:]) if isinstance(output, tuple) else on_tensor(output)
+        def change(value: Any) -> Any:
+            return (on_tensor(value[0]), *value[1:]) if isinstance(value, tuple) else on_tensor(value)
 
-        def on_input(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            return (on_tensor(args[0]), *args[1:])
+        return self.blocks[site.layer].get_submodule(tap.path), tap.side, change
 
-        module = self.blocks[site.layer].get_submodule(tap.path)
-        if tap.side == "input":
-            return module.register_forward_pre_hook(on_input, prepend=prepend)
-        return module.register_forward_hook(on_output, prepend=prepend)
+    def hook(self, site: Site, visit: Visitor, *, prepend: bool = False) -> RemovableHandle:
+        """Call `visit` whenever the model computes `site`."""
+        module, side, change = self.tapped(site, visit)
+        if side == "input":
+            return module.register_forward_pre_hook(lambda _, args: change(args), prepend=prepend)
+        return module.register_forward_hook(lambda _, __, output: change(output), prepend=prepend)
 
     @property
     def device(self) -> torch.device:

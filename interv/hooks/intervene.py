@@ -156,6 +156,12 @@ class _Gater(_Editor):
         )
 
 
+def editors(edit: Edit, prompt_lengths: PromptLengths) -> Iterator[Listener]:
+    for part in parts(edit):  # a pass over prompts alone leaves a follow-up nothing to do
+        kind = _Router if routes(part) else _Gater if gated(part) else _Editor
+        yield kind(part, prompt_lengths, may_idle=part is not edit)
+
+
 @contextmanager
 def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLengths = None) -> Iterator[None]:
     """Apply the interventions to the model's forward passes and `generate` calls inside the block.
@@ -169,8 +175,6 @@ def intervene(model: nn.Module, *interventions: Edit, prompt_lengths: PromptLeng
         check_edit(anatomy, edit)
     with ExitStack() as stack:
         for edit in interventions:
-            for part in parts(edit):  # a pass over prompts alone leaves a follow-up nothing to do
-                kind = _Router if routes(part) else _Gater if gated(part) else _Editor
-                editor = kind(part, prompt_lengths, may_idle=part is not edit)
+            for editor in editors(edit, prompt_lengths):
                 stack.enter_context(listen(anatomy, editor))
         yield

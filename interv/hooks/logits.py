@@ -124,7 +124,7 @@ def tap(anatomy: Anatomy, layer: int, on_call: Callable[[Call], None]) -> Iterat
             'Call model.set_attn_implementation("sdpa") first.'
         )
     config = copy.copy(module.config)
-    eager = sys.modules[module.forward.__module__].eager_attention_forward  # each architecture has its own
+    eager = sys.modules[type(module).forward.__module__].eager_attention_forward  # each architecture has its own
     config.interv_kernel, config.interv_on_call = AttentionInterface().get(kernel, eager), on_call
     config._attn_implementation_internal = "interv_logits"  # the public setter would also change shared sub-configs
     with replaced(module, "config", config):

@@ -76,11 +76,10 @@ def follow(
 ) -> Iterator[None]:
     """Report each pass as it starts, and whether it completed as it ends. `check` may refuse a call first."""
     running: list[Generation] = []
-    names = list(inspect.signature(type(anatomy.base).forward).parameters)[1:]
 
     def before(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         check()
-        on_start(_describe(anatomy, dict(zip(names, args, strict=False)) | kwargs, running[0] if running else None))
+        on_start(describe(anatomy, args, kwargs, running[0] if running else None))
 
     def after(_module: nn.Module, _args: Any, output: Any) -> None:
         on_end(output is not None)
@@ -149,7 +148,14 @@ def _generation(anatomy: Anatomy, arguments: dict[str, Any]) -> Generation:
     )
 
 
-def _describe(anatomy: Anatomy, arguments: dict[str, Any], generation: Generation | None) -> Pass:
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def describe(anatomy: Anatomy, args: tuple[Any, ...], kwargs: dict[str, Any], generation: Generation | None) -> Pass:
+    """From the arguments of the base model."""
+    arguments = dict(zip(_parameters(type(anatomy.base).forward), args, strict=False)) | kwargs
     checkpointed = (block.training and getattr(block, "gradient_checkpointing", False) for block in anatomy.blocks)
     if torch.is_grad_enabled() and any(checkpointed):
         raise IntervError(
