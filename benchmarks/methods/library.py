@@ -2,7 +2,8 @@
 
     python benchmarks/methods/library.py DATA OUT
 
-DATA holds the word tasks in function_vectors/. OUT keeps the library. The examples are from each edit's test split.
+DATA holds the word tasks in function_vectors/. OUT keeps the library, so use a new one after changing the code.
+The examples are from each edit's test split.
 """
 
 from pathlib import Path

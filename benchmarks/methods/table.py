@@ -35,6 +35,8 @@ def main(data: Path, out: Path, tasks: Annotated[list[str] | None, typer.Argumen
             task = iv.Task(iv.Task.from_file(data / path), name=name)
             print(iv.compare(*iv.load_model(model), task, queries=50, out=out / name, **settings), flush=True)
         reports.append(json.loads(file.read_text(encoding="utf-8")))
+    if len({str(each["settings"]["software"]) for each in reports}) > 1:
+        raise typer.BadParameter(f"The results in {out} come from different code. Use a new folder.")
     print("| Method |", *(f"{each['task']}, n = {each['n']} |" for each in reports), "Mean | Fit, s |")
     print("|---" * (len(reports) + 3) + "|")
     for part in ("baselines", "methods"):

@@ -44,6 +44,7 @@ class Traces:
     @classmethod
     def from_tensors(
         cls,
+        *,
         explicit: Mapping[Site, Any],
         zero_shot: Mapping[Site, Any],
         counterfactual: Mapping[Site, Any] | None = None,

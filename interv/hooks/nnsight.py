@@ -69,11 +69,15 @@ class Steering:
             if current.past:
                 raise IntervError("Steering must start at the prompt, so that it knows where that ends.")
             self._editors = [each for edit in self._edits for each in editors(edit, current.real.sum(dim=1))]
-        elif current.real.shape[1] != self._columns + 1:
-            raise IntervError("This steering belongs to another trace, or missed a step. Make a new one for each.")
+        elif current.past != self._columns:
+            raise IntervError(
+                "This pass does not extend the steering's last. Make a new one for each trace, and use a cache."
+            )
         self._columns = current.real.shape[1]
         for editor in self._editors:
             editor.on_pass(current)
+            if not editor.matched and str(editor.at) == "image":
+                raise IntervError('at="image" selected no token. It needs image tokens in input_ids.')
         for site, visit in sorted(
             (pair for each in self._editors for pair in each.visitors()), key=lambda p: p[0].order
         ):

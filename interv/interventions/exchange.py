@@ -4,7 +4,7 @@ import operator
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,9 +91,13 @@ def to_steering_vector(edit: Intervention) -> tuple[dict[str, Any], dict[str, An
     return {"layer_activations": layers, "layer_type": _LAYER_TYPES[kind]}, options
 
 
-def from_repeng(model: nn.Module, vector: Any, *, coeff: float = 1) -> Static:
-    """A `ControlVector`, as a `ControlModel` over all its layers would apply it."""
-    return from_layers(model, {layer: coeff * each for layer, each in vector.directions.items()})
+def from_repeng(model: nn.Module, vector: Any, *, layers: Iterable[int], coeff: float = 1) -> Static:
+    """A `ControlVector`, as a `ControlModel` with these `layer_ids` would apply it. It has directions for more."""
+    depth = len(Anatomy(model).blocks)
+    wanted = {layer + depth * (layer < 0) for layer in layers}
+    if missing := wanted - vector.directions.keys():
+        raise IntervError(f"The vector has no direction for layer {min(missing)}. Leave that layer out.")
+    return from_layers(model, {layer: coeff * vector.directions[layer] for layer in sorted(wanted)})
 
 
 def to_repeng(model: nn.Module, edit: Intervention) -> dict[str, Any]:
@@ -155,8 +159,11 @@ def to_transformer_lens(
 
 
 def _lens_hook(vector: Tensor, at: str, prompt_length: int, activation: Tensor, hook: Any = None) -> Tensor:
-    """A pass of one token is a step of generation. Any other starts at the beginning of the prompt."""
-    if 1 < (tokens := activation.shape[1]) < prompt_length:
-        raise IntervError(f"This pass has {tokens} tokens, and the hooks were made for prompts of {prompt_length}.")
+    """A pass of one token is a step of generation, and any other is the prompt."""
+    if (tokens := activation.shape[1]) not in (1, prompt_length) and at != "all":
+        raise IntervError(
+            f"This pass has {tokens} tokens, and the hooks were made for prompts of {prompt_length}. "
+            "Count the token that TransformerLens puts in front, and generate with its cache."
+        )
     beyond = torch.arange(tokens, device=activation.device) - prompt_length * (tokens > 1)
     return (activation + select_by_offset(at, beyond)[:, None] * vector.to(activation.device)).to(activation.dtype)

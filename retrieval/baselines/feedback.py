@@ -1,5 +1,6 @@
 """What a language model makes of some demonstrations."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ _AT_ONCE = 256  # prompts
 
 
 def open_judge(model: Any, template: str | None) -> Engine:
-    if model is None:
+    if not isinstance(model, Engine | tuple | str | os.PathLike):
         raise IntervError("This retriever learns from a language model. Pass model=, as a name or (model, processor).")
     if isinstance(model, Engine):
         if template is None:
@@ -62,4 +63,6 @@ def answer_losses(
             scores = engine.score(prompts, [None], [[answer] for answer in answers])[0, :, 0].numpy()
             losses[tuple(np.transpose(group))] = -scores / list(map(len, answers))
             stages.advance((done := done + len(group)) / losses.size)
+    if not np.isfinite(losses).all():
+        raise IntervError(f"The model overflows in {engine.anatomy.model.dtype}. Load it in bfloat16 or float32.")
     return losses

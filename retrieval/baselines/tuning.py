@@ -51,7 +51,8 @@ class Tuning:
                 order = random.permutation(items)
                 for start in starts:
                     loss(order[start : start + self.batch]).backward()
-                    torch.nn.utils.clip_grad_norm_([*own, *head], 1)
+                    if not torch.nn.utils.clip_grad_norm_([*own, *head], 1).isfinite():
+                        raise IntervError(f"Training diverges at a rate of {self.rate:g}. Use a lower one.")
                     optimiser.step()
                     optimiser.zero_grad()
                     schedule.step()

@@ -123,7 +123,8 @@ def _retrieve(
 
     def built_on(plan: Plan, pool: Pool, stages: Stages) -> Retriever:
         """A retriever that learns from a model's feedback gets the one that answers, in its prompt format."""
-        options = ({"model": engine} if "model" in plan.known else {}) | plan.options
+        lent = {"template": engine.prompter.format.template} if "model" in plan.options else {"model": engine}
+        options = (lent if "model" in plan.known else {}) | plan.options
         return replace(plan, options=options).build(pool, stages, shared)
 
     for plan in planned.values():  # on one example, so that the last one's mistakes do not wait for the first's work

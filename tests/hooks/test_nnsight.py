@@ -61,11 +61,10 @@ def test_reads_writes_and_edits_equal_our_hooks(family):
     assert ref.differs(steered, model(**batch).logits[:, -1]) and ref.differs(ablated, model(**batch).logits[:, -1])
 
 
-@pytest.mark.parametrize("cached", [True, False])
-def test_generation_is_steered_as_by_our_hooks(cached):
+def test_generation_is_steered_as_by_our_hooks():
     model, tokenizer = zoo.build("llama")
     wrapper, batch = nnsight.TransformersModel(model, task="text-generation", tokenizer=tokenizer), ref.text(5, 9)
-    options, found = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "use_cache": cached}, []
+    options, found = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}, []
     with iv.intervene(model, *edits()):
         expected = model.generate(**batch, **options)
     steer = iv.InTrace(wrapper).steering(*edits())
@@ -76,7 +75,10 @@ def test_generation_is_steered_as_by_our_hooks(cached):
     with iv.intervene(wrapper, *edits()), wrapper.generate(**batch, **options) as tracer:
         found.append(tracer.result)
     assert found[0].tolist() == found[1].tolist() == expected.tolist() != model.generate(**batch, **options).tolist()
-    with pytest.raises(iv.IntervError, match="new one"), wrapper.trace(**batch):
+    with pytest.raises(iv.IntervError, match="new one"), wrapper.trace(**ref.text(13, 13)):
+        steer()
+    steer = iv.InTrace(wrapper).steering(iv.Static({iv.Site("resid", 0): torch.ones(zoo.WIDTH)}, at="image"))
+    with pytest.raises(iv.IntervError, match="no token"), wrapper.trace(**batch):
         steer()
 
 

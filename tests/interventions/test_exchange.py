@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import interv as iv
+from interv.engine.traces import CONTEXTS
 from tests import zoo
 from tests.hooks import reference as ref
 
@@ -50,7 +51,9 @@ def test_a_steering_vector_keeps_its_layers_and_timing(layer_type, tokens):
 
 
 def test_repeng_and_gguf(tmp_path):
-    edit = iv.from_repeng(MODEL, SimpleNamespace(directions={2: ONE.numpy(), 1: OTHER.double().numpy()}), coeff=-1)
+    edit = iv.from_repeng(
+        MODEL, SimpleNamespace(directions={2: ONE.numpy(), 1: OTHER.double().numpy(), 0: ONE}), layers=[1, -1], coeff=-1
+    )
     ref.close(scores(edit), scores(hooks=[(BLOCKS[2], lambda h: h - ONE), (BLOCKS[1], lambda h: h - OTHER)]))
     gguf = pytest.importorskip("gguf")
     iv.save_gguf(MODEL, edit, tmp_path / "vector.gguf")
@@ -62,14 +65,15 @@ def test_repeng_and_gguf(tmp_path):
 
 
 @pytest.mark.parametrize("at", ["last", "answer", "prompt", "all"])
-@pytest.mark.parametrize("cached", [True, False])
-def test_transformer_lens_hooks_keep_the_timing(at, cached):
+def test_transformer_lens_hooks_keep_the_timing(at):
     edit = iv.from_transformer_lens(MODEL, {"blocks.1.hook_resid_post": ONE, "blocks.0.hook_attn_out": OTHER}, at=at)
     edit.follow_up = iv.Static({iv.Site("mlp", 2): OTHER}, at="generated")
     modules = {"blocks.1.hook_resid_post": BLOCKS[1], "blocks.0.hook_attn_out": BLOCKS[0].self_attn}
     modules["blocks.2.hook_mlp_out"] = BLOCKS[2].mlp
     hooks = [(modules[name], hook) for name, hook in iv.to_transformer_lens(edit, prompt_length=7)]
-    ref.close(scores(edit), scores(hooks=hooks, cached=cached))
+    ref.close(scores(edit), scores(hooks=hooks))
+    with pytest.raises(iv.IntervError, match="8 tokens"):
+        scores(hooks=hooks, cached=False)
 
 
 @pytest.mark.parametrize(
@@ -90,8 +94,14 @@ def test_transformer_lens_hooks_keep_the_timing(at, cached):
         (lambda: iv.from_steering_vector(MODEL, SimpleNamespace(layer_type="input_layernorm")), "no site"),
         (lambda: iv.from_transformer_lens(MODEL, {"blocks.0.attn.hook_z": ONE}), "no site here"),
         (lambda: iv.to_transformer_lens(iv.Static({RESID: ONE})), "prompt_length"),
-        (lambda: iv.Traces.from_tensors({RESID: np.ones((3, 4))}, {RESID: np.ones((2, 4))}), "same queries"),
-        (lambda: iv.Traces.from_tensors({RESID: np.ones((3, 2, 4))}, {RESID: np.ones((3, 2, 4))}), "same queries"),
+        (
+            lambda: iv.Traces.from_tensors(explicit={RESID: np.ones((3, 4))}, zero_shot={RESID: np.ones((2, 4))}),
+            "same queries",
+        ),
+        (
+            lambda: iv.Traces.from_tensors(explicit={RESID: np.ones((3, 2, 4))}, zero_shot={RESID: np.ones((3, 2, 4))}),
+            "same queries",
+        ),
     ],
 )
 def test_what_cannot_be_exact_is_refused(convert, message):
@@ -102,7 +112,5 @@ def test_what_cannot_be_exact_is_refused(convert, message):
 def test_diagnostics_take_plain_arrays():
     task = zoo.task("llama")
     traces = iv.trace(MODEL, zoo.tokenizer(), task[:4], task[4:25], counterfactuals=1)
-    arrays = (
-        {s: each.numpy() for s, each in c.items()} for c in (traces.explicit, traces.zero_shot, traces.counterfactual)
-    )
-    assert iv.site_diagnostics(iv.Traces.from_tensors(*arrays)) == iv.site_diagnostics(traces)
+    arrays = {name: {site: each.numpy() for site, each in getattr(traces, name).items()} for name in CONTEXTS}
+    assert iv.site_diagnostics(iv.Traces.from_tensors(**arrays)) == iv.site_diagnostics(traces)

@@ -10,6 +10,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from transformers.models.llama import modeling_llama
 
 import interv as iv
+from interv.engine.branches import Branches
 from interv.engine.engine import Engine
 from interv.methods import function_vector, icr, live, m2iv, mimic, mtv, training, tuned
 from interv.methods.catalog import open_lab, plan
@@ -332,11 +333,13 @@ def test_training_on_the_answers_alone_gives_the_gradients_of_whole_prompts(fami
     monkeypatch.setattr(tuned, "train", lambda _, course, __: course)
     course, lessons = tuned.fit(own), own.lessons[:5]
     own.tutor.hold([lessons])
-    for _ in range(2):  # the second time, the prompts are not run
+    prompt_passes, begin = [], Branches.__init__
+    monkeypatch.setattr(Branches, "__init__", lambda *a, **k: prompt_passes.append(1) or begin(*a, **k))
+    for _ in range(2):
         weights = {n: torch.randn(w.shape, generator=random).requires_grad_() for n, w in course.weights.items()}
         losses = [own.tutor.attempt(lessons, course.edit(weights), whole=whole).loss for whole in (False, True)]
         close(*([loss, *torch.autograd.grad(loss, list(weights.values()))] for loss in losses))
-    assert own.engine.forced([each.alone for each in lessons], course.edit(weights), [[5]] * 5) is not None
+    assert len(prompt_passes) == 1
 
 
 def accuracy(edit, loaded):

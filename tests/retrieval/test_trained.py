@@ -76,10 +76,21 @@ def test_epr_learns_a_planted_preference_and_leaves_the_encoder_alone(monkeypatc
 def test_ceils_second_stage_moves_the_queries_and_not_the_pool(monkeypatch):
     for module in (epr, ceil):
         monkeypatch.setattr(module, "answer_losses", likes_its_own_kind)
-    options = {"model": zoo.build("llama"), "rate": 3e-3, "epochs": 1, "candidates": 4}
-    first, second = build(pool(200), "epr", **options), build(pool(200), "ceil", subsets=8, size=4, **options)
-    np.testing.assert_allclose(normalize(torch.from_numpy(first.vectors)), second.vectors, atol=1e-5)
-    assert agreement(second) > agreement(first) + 0.05
+    options = {"model": zoo.build("llama"), "rate": 1e-3, "epochs": 1, "candidates": 4, "subsets": 12, "size": 2}
+    trained = build(pool(200), "ceil", **options)
+    monkeypatch.setattr(ceil.CEIL, "_tune_queries", lambda *_: None)
+    untrained = build(pool(200), "ceil", **options)
+    np.testing.assert_array_equal(trained.vectors, untrained.vectors)
+    assert agreement(trained) > agreement(untrained) + 0.1
+
+
+def test_feedback_that_overflows_is_refused():
+    model, tokenizer = zoo.build("llama")
+    model.lm_head.weight.data[0] = torch.nan
+    with pytest.raises(iv.IntervError, match="overflows"):
+        build(pool(5), "epr", model=(model, tokenizer))
+    with pytest.raises(iv.IntervError, match="Pass model="):
+        build(pool(5), "epr", model=model)
 
 
 @pytest.mark.parametrize("distinct", [False, True])
