@@ -55,13 +55,14 @@ def train(lab: Lab, course: Course, lessons: Sequence[Lesson]) -> Intervention:
     first, run = min(((next(run), run) for run in runs), key=lambda pair: pair[0][0])
     if first[0] == math.inf:
         raise IntervError(f"Training overflows in {lab.anatomy.model.dtype}. Load the model in bfloat16 or float32.")
-    best, waited = (_checked(lab, course, course.weights), course.weights), 0
-    for latest in chain([first], run):
+    best, waited = first, 0  # a loss other than the answers' own can make them less likely at first
+    for latest in run:
         best, waited = (latest, 0) if latest[0] < best[0] else (best, waited + 1)
         if waited == _PATIENCE:
             break
-    if best[1] is course.weights:
+    if not best[0] < (start := _checked(lab, course, course.weights)):
         warnings.warn("Training did not help on validation, so the edit is as it started.", stacklevel=2)
+        best = start, course.weights
     return course.edit({name: each.cpu() for name, each in best[1].items()})
 
 

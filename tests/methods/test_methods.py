@@ -399,12 +399,12 @@ def test_a_lone_space_is_not_an_answers_first_token():
 
 
 def test_training_keeps_the_best_round_and_stops(monkeypatch):
-    losses, seen = iter([4, 9, 3, 5, 6, 7]), []  # the first round, the start, and so on
+    losses, seen = iter([14, 13, 12, 11, 3, 5, 6, 7, 9]), []  # the rounds, and then the start
     monkeypatch.setattr(training, "_checked", lambda _, __, weights: seen.append(weights) or next(losses))
     (own := lab()).original = True
     edit = m2iv.fit(own, epochs=100)
-    assert len(seen) == 6
-    close(torch.stack(list(edit.vectors.values())), seen[2]["alpha"][:, None] * seen[2]["vector"])
+    assert len(seen) == 9
+    close(torch.stack(list(edit.vectors.values())), seen[4]["alpha"][:, None] * seen[4]["vector"])
 
 
 def test_refining_takes_every_family_and_mends_a_weak_edit():
