@@ -30,7 +30,7 @@ def main():
     for kind, tokens in product(("decoder_block", "self_attn", "mlp"), (None, [-1])):
         theirs = SteeringVector({5: vector, -3: -vector}, kind)
         edit = iv.from_steering_vector(model, theirs, multiplier=2, token_indices=tokens)
-        fields, options = iv.to_steering_vector(edit)
+        fields, options = iv.to_steering_vector(model, edit)
         contexts = theirs.apply(model, multiplier=2, **options), SteeringVector(**fields).apply(model, **options)
         ours = generated(iv.intervene(model, edit))
         print(

@@ -32,6 +32,8 @@ _EXPORTS = {
     "theory.rule": ["Calibration"],
     "report.report": ["Report", "diagnose"],
     "study.study": ["Study", "run_study"],
+    "hooks.layouts": ["Tap", "register_layout"],
+    "engine.check": ["check"],
     "hooks.nnsight": ["InTrace"],
     "interventions.exchange": [
         "from_layers",
@@ -56,6 +58,7 @@ __all__ = list(_MODULES)
 if TYPE_CHECKING:
     from interv.comparison.result import Comparison as Comparison
     from interv.comparison.running import compare as compare
+    from interv.engine.check import check as check
     from interv.engine.loading import load_model as load_model
     from interv.engine.predict import key_labels as key_labels
     from interv.engine.predict import predict as predict
@@ -67,6 +70,8 @@ if TYPE_CHECKING:
     from interv.errors import IntervError as IntervError
     from interv.hooks.anatomy import sites as sites
     from interv.hooks.intervene import intervene as intervene
+    from interv.hooks.layouts import Tap as Tap
+    from interv.hooks.layouts import register_layout as register_layout
     from interv.hooks.nnsight import InTrace as InTrace
     from interv.hooks.record import Recording as Recording
     from interv.hooks.record import record as record

@@ -182,6 +182,17 @@ def compare(
     print(f"{run_comparison(weights, episode, methods, out, original=original, progress=True)}\n\nSaved in {out}")
 
 
+@app.command()
+def check(
+    model: Annotated[str, Argument(help="A Hugging Face model name, or a model folder.")],
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Test that interv's hooks and its fast path are right on a model. Exits with 1 if the hooks are not."""
+    print(result := iv.check(iv.load_model(model, device=device, dtype=dtype)[0]))
+    raise typer.Exit(not result.passed)
+
+
 library = command("Keep saved edits in a folder, and find the one that suits a new task.")
 app.add_typer(library, name="library")
 LibraryFolder = Annotated[Path, Argument(help="The library's folder.")]

@@ -11,8 +11,8 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 import interv as iv
 
-TEXT = ("llama", "mistral", "gpt2")
-VISION = ("idefics3", "idefics2", "llava_next")
+TEXT = ("llama", "mistral", "gpt2", "qwen2", "qwen3", "gemma2", "phi3", "olmo2")
+VISION = ("idefics3", "idefics2", "llava_next", "llava")
 DECODERS = TEXT + VISION
 FAMILIES = (*DECODERS, "bert")
 LAYERS, WIDTH, WINDOW = 3, 40, 1024
@@ -73,6 +73,16 @@ def _model(family, tokens, overrides):
             return tf.LlamaForCausalLM(tf.LlamaConfig(**llama))
         case "mistral":
             return tf.MistralForCausalLM(tf.MistralConfig(**{"sliding_window": 7} | llama))
+        case "qwen2":  # its first layer sees everything, and the others slide
+            sliding = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+            return tf.Qwen2ForCausalLM(tf.Qwen2Config(**sliding | llama))
+        case "gemma2":
+            caps = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 3}
+            return tf.Gemma2ForCausalLM(
+                tf.Gemma2Config(**caps | {"sliding_window": 7, "tie_word_embeddings": False} | llama)
+            )
+        case "qwen3" | "phi3" | "olmo2" | "granite" | "smollm3":
+            return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(family, **llama))
         case "gpt2":
             return tf.GPT2LMHeadModel(tf.GPT2Config(**tokens | shape | {"tie_word_embeddings": False} | overrides))
         case "bert":
@@ -87,6 +97,8 @@ def _model(family, tokens, overrides):
             common["text_config"] |= {"model_type": "mistral", "sliding_window": None}
             return tf.Idefics2ForConditionalGeneration(tf.Idefics2Config(**common, perceiver_config=perceiver))
     common["image_token_index"] = common.pop("image_token_id")
+    if family == "llava":
+        return tf.LlavaForConditionalGeneration(tf.LlavaConfig(**common, image_seq_length=16))
     return tf.LlavaNextForConditionalGeneration(tf.LlavaNextConfig(**common, image_grid_pinpoints=_GRIDS))
 
 
@@ -102,6 +114,10 @@ def _processor(family):
         case "idefics2":
             images = Idefics2ImageProcessorPil(size={"shortest_edge": 16, "longest_edge": 32})
             return tf.Idefics2Processor(images, image_seq_len=3, **common)
+        case "llava":
+            images = tf.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+            options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+            return tf.LlavaProcessor(images, **options, **common)
         case "llava_next":
             images = tf.LlavaNextImageProcessorPil(
                 size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}, image_grid_pinpoints=_GRIDS

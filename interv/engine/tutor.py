@@ -128,10 +128,10 @@ class Tutor:
                 stack.enter_context(intervene(anatomy.model, edit, prompt_lengths=lengths))
             recorded = stack.enter_context(record(anatomy.model, sites, at="all", detach=False)) if sites else {}
             hidden = anatomy.base(inputs_embeds=embeddings, attention_mask=(behind > 0).long(), use_cache=False)[0]
-            head, answers = anatomy.model.get_output_embeddings(), last([len(each.answer) for each in lessons])
+            answers = last([len(each.answer) for each in lessons])
             words = (behind > 0) & (ids != (-1 if anatomy.image_token_id is None else anatomy.image_token_id))
             scored = words if text else answers
-            logits = head(hidden[scored]).float()
+            logits = anatomy.logits(hidden[scored])
             compared = last([each.compared for each in lessons])
             return Attempt(
                 logits[answers[scored]],

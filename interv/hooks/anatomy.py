@@ -27,13 +27,16 @@ def unwrapped(model: Any) -> Any:
     return model._module
 
 
+def transformer_in(model: nn.Module) -> PreTrainedModel:
+    inner = model.modules() if isinstance(model := unwrapped(model), nn.Module) else ()
+    if (root := next((module for module in inner if isinstance(module, PreTrainedModel)), None)) is None:
+        raise IntervError(f"Expected a loaded transformers model, not {type(model).__name__}. See iv.load_model.")
+    return root
+
+
 class Anatomy:
     def __init__(self, model: nn.Module) -> None:
-        model = unwrapped(model)
-        inner = model.modules() if isinstance(model, nn.Module) else ()
-        root = next((module for module in inner if isinstance(module, PreTrainedModel)), None)
-        if root is None:
-            raise IntervError(f"Expected a loaded transformers model, not {type(model).__name__}. See iv.load_model.")
+        root = transformer_in(model)
         self.model: Any = root
         self.layout, self.vision = find_layouts(root.config)
         self.base: Any = root.base_model  # takes token ids, whatever head is on top
@@ -42,7 +45,9 @@ class Anatomy:
         self.stack, self.config = stack, config
         self.blocks: list[nn.Module] = list(attrgetter(self.layout.blocks)(self.stack))
         self.hidden_size: int = self.config.hidden_size
-        self.window: int | None = getattr(config, self.layout.window or "", None)  # of sliding attention
+        self.layer_types: set[str] = set(getattr(config, "layer_types", None) or ())
+        slides = self.layer_types != {"full_attention"}
+        self.window: int | None = getattr(config, self.layout.window or "", None) if slides else None  # of some layer
         self.image_token_id: int | None = root.config.image_token_id if self.vision else None
 
     def head_count(self, kind: str) -> int:
@@ -76,7 +81,7 @@ class Anatomy:
         """The module that holds the site, its "input" or "output", and `visit` as a function of that whole value."""
         width = self.width(site)
         tap: Tap = getattr(self.layout, site.kind)
-        start = tap.slot * self.width(Site(site.kind, site.layer)) + (site.head or 0) * width
+        start = (self.width(Site(tap.after, site.layer)) if tap.after else 0) + (site.head or 0) * width
 
         def on_tensor(whole: Tensor) -> Tensor:
             if whole.shape[-1] == width:
@@ -96,6 +101,13 @@ class Anatomy:
         if side == "input":
             return module.register_forward_pre_hook(lambda _, args: change(args), prepend=prepend)
         return module.register_forward_hook(lambda _, __, output: change(output), prepend=prepend)
+
+    def logits(self, normed: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
+        """From the states after the final norm."""
+        logits = self.model.get_output_embeddings()(normed).float()
+        return (
+            cap * (logits / cap).tanh() if (cap := getattr(self.config, self.layout.logit_cap or "", None)) else logits
+        )
 
     @property
     def device(self) -> torch.device:

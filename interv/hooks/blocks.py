@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from jaxtyping import Float, Int
@@ -18,6 +19,8 @@ from interv.hooks.sites import Site
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 """(layer, queries, keys, values, scale), each tensor [head, token, dim], to the output [token, head, dim]."""
+
+UNPACKABLE: WeakSet[nn.Module] = WeakSet()  # stacks on which `check` found the pieces to differ from the whole
 
 
 def _supplied_attention(
@@ -63,7 +66,13 @@ class Blocks:
     def supports(anatomy: Anatomy) -> bool:
         # LongRoPE picks its frequencies by the length of the whole sequence, which a shared prefix does not know.
         rope = getattr(anatomy.config, "rope_parameters", None) or {}
-        return anatomy.layout.packable and rope.get("rope_type") != "longrope"
+        alike = anatomy.layer_types in (set(), {"full_attention"}, {"sliding_attention"})
+        return (
+            anatomy.layout.packable
+            and alike
+            and rope.get("rope_type") != "longrope"
+            and anatomy.stack not in UNPACKABLE
+        )
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -136,4 +145,4 @@ class Blocks:
 
     def logits(self, hidden: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
         norm: nn.Module = self.anatomy.stack.get_submodule(self.anatomy.layout.final_norm)
-        return self.anatomy.model.get_output_embeddings()(norm(hidden)).float()
+        return self.anatomy.logits(norm(hidden))

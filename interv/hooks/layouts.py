@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from interv.errors import IntervError
+from interv.hooks.sites import KINDS
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Tap:
 
     path: str
     side: Literal["input", "output"] = "output"
-    slot: int = 0  # for fused projections: how many site-widths precede this site's features
+    after: str | None = None  # in a fused projection, the kind of site whose features come first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,8 @@ class Layout:
     k: Tap
     resid_pre: Tap = Tap("", "input")
     resid: Tap = Tap("")
-    window: str | None = None  # the config attribute that holds the sliding window of every layer
+    window: str | None = None  # the config attribute that holds its sliding window
+    logit_cap: str | None = None  # and the one that holds the soft cap on its output logits
     packable: bool = True  # causal, and tokens interact only through transformers' attention interface
     padded: bool = False  # it was trained on full-length rows whose padding is not masked
 
@@ -63,6 +65,16 @@ LLAMA = Layout(
     k=Tap("self_attn.k_proj"),
 )
 MISTRAL = replace(LLAMA, window="sliding_window")
+PHI3 = replace(
+    MISTRAL,
+    attn=Tap("resid_attn_dropout"),
+    mlp=Tap("resid_mlp_dropout"),
+    q=Tap("self_attn.qkv_proj"),
+    k=Tap("self_attn.qkv_proj", after="q"),
+)
+# Their branches are normed before the add.
+OLMO2 = replace(MISTRAL, attn=Tap("post_attention_layernorm"), mlp=Tap("post_feedforward_layernorm"))
+GEMMA2 = replace(OLMO2, logit_cap="final_logit_softcapping", packable=False)  # packed attention has no soft cap
 GPT2 = Layout(
     blocks="h",
     final_norm="ln_f",
@@ -71,7 +83,7 @@ GPT2 = Layout(
     mlp=Tap("mlp"),
     heads=Tap("attn.c_proj", "input"),
     q=Tap("attn.c_attn"),
-    k=Tap("attn.c_attn", slot=1),
+    k=Tap("attn.c_attn", after="q"),
 )
 BERT = Layout(
     blocks="encoder.layer",
@@ -120,15 +132,33 @@ def _llava_next_images(config: Any, size: int | None, tiling: bool) -> ImageOpti
     return ImageOptions(shrink_to=size if tiling else size or native)
 
 
+def _llava_images(config: Any, size: int | None, tiling: bool) -> ImageOptions:
+    if tiling or size not in (None, config.vision_config.image_size):
+        raise IntervError(f"This model takes images of {config.vision_config.image_size} pixels alone, without tiling.")
+    return ImageOptions()
+
+
 IDEFICS3 = VisionLayout(stack="text_model", image_options=_idefics3_images)
 
 LAYOUTS: dict[str, Layout] = {"llama": LLAMA, "mistral": MISTRAL, "gpt2": GPT2, "bert": BERT}
+LAYOUTS |= {"qwen2": MISTRAL, "qwen3": MISTRAL, "gemma2": GEMMA2, "phi3": PHI3, "olmo2": OLMO2}
 TEXT_TOWERS: dict[str, Layout] = {"clip_text_model": CLIP_TEXT, "siglip_text_model": SIGLIP_TEXT}
 VISION_LAYOUTS: dict[str, VisionLayout] = {
     "idefics3": IDEFICS3,
     "idefics2": VisionLayout(stack="text_model", image_options=_idefics2_images),
+    "llava": VisionLayout(stack="language_model", image_options=_llava_images),
     "llava_next": VisionLayout(stack="language_model", image_options=_llava_next_images),
 }
+
+
+def register_layout(model_type: str, *, like: str = "llama", **parts: Any) -> None:
+    """Support another family of text model, as a known one with some `parts` of its `Layout` changed."""
+    if like not in LAYOUTS:
+        raise IntervError(f"Unknown family {like!r}. Use one of: {', '.join(LAYOUTS)}.")
+    if unknown := parts.keys() - Layout.__annotations__:
+        raise IntervError(f"A layout has no part {min(unknown)!r}. It has: {', '.join(Layout.__annotations__)}.")
+    taps = {name: Tap(path) for name, path in parts.items() if name in KINDS and isinstance(path, str)}
+    LAYOUTS[model_type] = replace(LAYOUTS[like], **{"packable": False} | parts | taps)
 
 
 def is_dual_encoder(config: Any) -> bool:
@@ -145,6 +175,7 @@ def find_layouts(config: Any) -> tuple[Layout, VisionLayout | None]:
     if model_type not in LAYOUTS:
         raise IntervError(
             f"Unknown architecture {model_type!r}: interv has no layout for it. "
-            f"Use a model of one of these types: {', '.join([*LAYOUTS, *VISION_LAYOUTS])}."
+            f"Use a model of one of these types: {', '.join([*LAYOUTS, *VISION_LAYOUTS])}. "
+            "In Python, iv.check(model) may infer a layout, and iv.register_layout adds one."
         )
     return LAYOUTS[model_type], vision

@@ -77,15 +77,23 @@ def from_steering_vector(
     kinds = {theirs: ours for ours, theirs in _LAYER_TYPES.items()}
     if vector.layer_type not in kinds:
         raise IntervError(f"interv has no site at {vector.layer_type!r}. It has: {', '.join(kinds)}.")
+    _require_plain_branch(model, kinds[vector.layer_type])
     if token_indices not in (None, [-1], (-1,)):
         raise IntervError("steering-vectors counts tokens anew in each pass, so only [-1] converts exactly.")
     scaled = {layer: multiplier * each for layer, each in vector.layer_activations.items()}
     return from_layers(model, scaled, kind=kinds[vector.layer_type], at="answer" if token_indices else "all")
 
 
-def to_steering_vector(edit: Intervention) -> tuple[dict[str, Any], dict[str, Any]]:
+def _require_plain_branch(model: nn.Module, kind: str) -> None:
+    layout = Anatomy(model).layout
+    if kind != "resid" and "norm" in getattr(layout, kind).path:
+        raise IntervError(f"This model norms its {kind!r} branch after the place where steering-vectors adds to it.")
+
+
+def to_steering_vector(model: nn.Module, edit: Intervention) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of `SteeringVector`, and those of its `apply`."""
     kind, late = edit.sites[0].kind if edit.sites[0].kind in _LAYER_TYPES else "resid", str(edit.at) == "answer"
+    _require_plain_branch(model, kind)
     layers = to_layers(edit, kind=kind, at="answer" if late else "all")
     options = {"token_indices": [-1], "min_token_index": None} if late else {}  # its apply refuses the two together
     return {"layer_activations": layers, "layer_type": _LAYER_TYPES[kind]}, options

@@ -9,8 +9,7 @@ from tests import zoo
 
 IMAGE = 3
 PATHS = {
-    "llama": "model.layers",
-    "mistral": "model.layers",
+    "llava": "model.language_model.layers",
     "gpt2": "transformer.h",
     "bert": "encoder.layer",
     "idefics3": "model.text_model.layers",
@@ -20,7 +19,7 @@ PATHS = {
 
 
 def blocks(model):
-    return model.get_submodule(PATHS[model.config.model_type])
+    return model.get_submodule(PATHS.get(model.config.model_type, "model.layers"))
 
 
 def noise(*shape, seed=0):

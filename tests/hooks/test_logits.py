@@ -3,10 +3,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers as tf
 
 import interv as iv
-from interv.hooks import layouts
 from tests import zoo
 from tests.hooks import reference as ref
 from tests.hooks.eager import HEADS, LAYER, SITE, by_hand
@@ -33,7 +31,7 @@ def check_reads_and_edits(model, batch, rows, at, head):
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 def test_reads_and_edits_equal_the_reference(family, kernel, at, head):
     model = copy.deepcopy(family.model)
-    model.set_attn_implementation(kernel)
+    model.set_attn_implementation("eager" if model.config.model_type == "gemma2" else kernel)  # SDPA has no soft cap
     check_reads_and_edits(model, family.batch, family.rows, at, head)
 
 
@@ -42,17 +40,6 @@ def test_reads_and_edits_equal_the_reference(family, kernel, at, head):
 def test_without_padding_and_with_it_on_the_right(name, lengths):
     batch = ref.text(*lengths, side="right")
     check_reads_and_edits(zoo.build(name)[0], batch, ref.unpadded(batch), "last", None)
-
-
-def test_a_soft_cap_comes_before_the_site(monkeypatch):
-    monkeypatch.setitem(layouts.LAYOUTS, "gemma2", replace(layouts.LLAMA, packable=False))
-    shape = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_key_value_heads": 2}
-    attention = {"head_dim": 6, "query_pre_attn_scalar": 3, "attn_logit_softcapping": 1.5, "sliding_window": 5}
-    torch.manual_seed(0)
-    config = tf.Gemma2Config(vocab_size=200, num_attention_heads=HEADS, initializer_range=0.3, **shape, **attention)
-    model, batch = tf.Gemma2ForCausalLM(config).eval(), ref.text(9, 6)
-    model.set_attn_implementation("eager")
-    check_reads_and_edits(model, batch, ref.unpadded(batch), "all", None)
 
 
 def test_a_record_changes_nothing(family):

@@ -100,6 +100,10 @@ def head_weights(model, kind):
         out = block.attention.output.dense
         return [out.weight[:, 10:20]] if kind == "heads" else [linear.weight[10:20], linear.bias[10:20]]
     attention = block.self_attn
+    if model.config.model_type == "phi3" and kind != "heads":
+        return [attention.qkv_proj.weight[slice(6, 12) if kind == "q" else slice(30, 36)]]
+    if model.config.model_type == "qwen2" and kind != "heads":
+        return [each[6:12] for each in getattr(attention, f"{kind}_proj").parameters()]
     return [attention.o_proj.weight[:, 6:12] if kind == "heads" else getattr(attention, f"{kind}_proj").weight[6:12]]
 
 

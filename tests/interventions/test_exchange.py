@@ -42,7 +42,7 @@ def test_a_steering_vector_keeps_its_layers_and_timing(layer_type, tokens):
     theirs = SimpleNamespace(layer_activations={-2: ONE}, layer_type=layer_type)
     edit = iv.from_steering_vector(MODEL, theirs, multiplier=2, token_indices=tokens)
     ref.close(scores(edit), scores(hooks=[(getattr(BLOCKS[1], layer_type, BLOCKS[1]), add)]))
-    fields, options = iv.to_steering_vector(edit)
+    fields, options = iv.to_steering_vector(MODEL, edit)
     assert (fields["layer_type"], options) == (
         layer_type,
         {"token_indices": [-1], "min_token_index": None} if tokens else {},
@@ -80,13 +80,14 @@ def test_transformer_lens_hooks_keep_the_timing(at):
     ("convert", "message"),
     [
         (lambda: iv.to_repeng(MODEL, iv.Static({RESID: ONE})), "acts at='last', and there"),
-        (lambda: iv.to_steering_vector(iv.Static({RESID: ONE})), "acts at='last', and there"),
+        (lambda: iv.to_steering_vector(MODEL, iv.Static({RESID: ONE})), "acts at='last', and there"),
         (
-            lambda: iv.to_steering_vector(iv.Static({RESID: ONE, iv.Site("mlp", 0): ONE}, at="all")),
+            lambda: iv.to_steering_vector(MODEL, iv.Static({RESID: ONE, iv.Site("mlp", 0): ONE}, at="all")),
             "only whole 'resid'",
         ),
         (lambda: iv.to_layers(iv.Static({RESID: ONE}, at="all", operation="replace")), "adds one fixed vector"),
         (lambda: iv.save_gguf(MODEL, iv.from_layers(MODEL, {0: ONE}), "never.gguf"), "layer 0"),
+        (lambda: iv.from_steering_vector(zoo.build("olmo2")[0], SimpleNamespace(layer_type="mlp")), "norms its"),
         (lambda: iv.from_layers(MODEL, {3: ONE}), "no layer 3"),
         (lambda: iv.from_layers(MODEL, {2: ONE, -1: ONE}), "same layer"),
         (lambda: iv.from_layers(MODEL, {1: ONE[:5]}), "has width 40"),
