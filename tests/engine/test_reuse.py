@@ -22,7 +22,7 @@ def rows(calls):
 def test_an_image_is_encoded_once_per_content(family):
     (model, processor), task = built(family), zoo.task(family, 5)
     copies = [replace(example, input="again", image=example.image.copy()) for example in task]
-    with watching(model.model.vision_tower if family == "llava_next" else model.model.vision_model) as calls:
+    with watching(model.model.vision_tower if "llava" in family else model.model.vision_model) as calls:
         iv.trace(model, processor, task[:3], [*task[3:], *copies], counterfactuals=3, batch_tokens=60)
     assert sum(map(len, calls)) == 5 * (3 if family == "llava_next" else 1)  # the whole view and two tiles
 

@@ -9,7 +9,7 @@ from tests import zoo
 from tests.engine.cases import HEADS, KINDS, built, close
 
 BLOCKS = {"gpt2": "transformer.h", "idefics3": "model.text_model.layers", "idefics2": "model.text_model.layers"}
-BLOCKS |= {"llava_next": "model.language_model.layers"}
+BLOCKS |= dict.fromkeys(("llava", "llava_next"), "model.language_model.layers")
 
 
 def processed(family, processor, demos, query):
@@ -32,6 +32,11 @@ def hooked(family, model, inputs):
     paths = {"resid": "", "mlp": "mlp", "attn": "attn" if gpt2 else "self_attn"}
     paths |= {"resid_pre": "", "heads": "attn.c_proj" if gpt2 else "self_attn.o_proj"}
     paths |= {kind: "attn.c_attn" if gpt2 else f"self_attn.{kind}_proj" for kind in "qk"}
+    if family in ("gemma2", "olmo2"):
+        paths |= {"attn": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"}
+    if family == "phi3":
+        paths |= dict.fromkeys("qk", "self_attn.qkv_proj")
+    fused = {"gpt2": [40, 40, 40], "phi3": [24, 12, 12]}.get(family)
     with ExitStack() as stack:
         for layer, block in enumerate(model.get_submodule(BLOCKS.get(family, "model.layers"))):
             for kind, path in paths.items():
@@ -39,7 +44,9 @@ def hooked(family, model, inputs):
                 def keep(_, args, output, kind=kind, layer=layer):
                     value = args if kind in ("resid_pre", "heads") else output
                     value = (value[0] if isinstance(value, tuple) else value)[0, -1]
-                    seen[iv.Site(kind, layer)] = value.chunk(3)["qk".index(kind)] if gpt2 and len(kind) == 1 else value
+                    seen[iv.Site(kind, layer)] = (
+                        value.split(fused)["qk".index(kind)] if fused and len(kind) == 1 else value
+                    )
 
                 stack.enter_context(block.get_submodule(path).register_forward_hook(keep))
         model(**inputs)
@@ -59,7 +66,7 @@ def test_traces_equal_hooks_on_single_whole_prompts(family):
         return torch.cat([torch.stack([row[site] for row in rows]) for site in sites], dim=1)
 
     fast, plain = (
-        iv.trace(model, processor, demos, queries, sites=sites, counterfactuals=3, tiling=True, fast=flag)
+        iv.trace(model, processor, demos, queries, sites=sites, counterfactuals=3, tiling=family != "llava", fast=flag)
         for flag in (True, False)
     )
     references = {"explicit": expected(demos), "zero_shot": expected([])}
@@ -91,8 +98,9 @@ def test_batching_changes_nothing(family):
         assert_same(run(**options), alone)
 
 
-@pytest.mark.parametrize("family", zoo.VISION)
-@pytest.mark.parametrize("size", [None, 16])
+@pytest.mark.parametrize(
+    ("family", "size"), [(f, size) for f in zoo.VISION for size in (None, 32 if f == "llava" else 16)]
+)
 def test_queries_that_share_an_image_or_only_their_text(family, size):
     (model, processor), task = built(family), zoo.task(family)
     one_image = [iv.Example(text, "red", task[3].image) for text in ("hot", "cold up")]

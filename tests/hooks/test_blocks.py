@@ -18,6 +18,8 @@ def causal(_layer, query, key, value, scale):
 def test_blocks_run_in_two_parts_give_the_models_logits(decoder):
     model, _, (row, *_) = decoder
     blocks, ids = Blocks(Anatomy(model)), row["input_ids"][0]
+    if not blocks.anatomy.layout.packable:
+        pytest.skip("its attention is not the plain one supplied here")
     pixels = {name: value for name, value in row.items() if name not in ("input_ids", "attention_mask")}
     wanted = ref.output(model, row)[0]  # first, because transformers leaves hooks of its own on a vision encoder
     with ref.untouched(model), borrowed(blocks.anatomy), blocks.opened():
