@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import interv as iv
 from interv.command import (
@@ -180,6 +180,17 @@ def compare(
     episode = plan_episode(config, processor, examples, settings)
     weights = load_weights(model, config, device=device, dtype=dtype)
     print(f"{run_comparison(weights, episode, methods, out, original=original, progress=True)}\n\nSaved in {out}")
+
+
+@app.command()
+def check(
+    model: Annotated[str, Argument(help="A Hugging Face model name, or a model folder.")],
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Test that interv's hooks and its fast path are right on a model. Exits with 1 if the hooks are not."""
+    print(result := iv.check(iv.load_model(model, device=device, dtype=dtype)[0]))
+    raise Exit(not result.passed)
 
 
 library = command("Keep saved edits in a folder, and find the one that suits a new task.")
