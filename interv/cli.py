@@ -190,7 +190,7 @@ def check(
 ) -> None:
     """Test that interv's hooks and its fast path are right on a model. Exits with 1 if the hooks are not."""
     print(result := iv.check(iv.load_model(model, device=device, dtype=dtype)[0]))
-    raise Exit(not result.passed)
+    raise Exit(int(not result.passed))
 
 
 library = command("Keep saved edits in a folder, and find the one that suits a new task.")

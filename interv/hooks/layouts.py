@@ -157,8 +157,8 @@ def register_layout(model_type: str, *, like: str = "llama", **parts: Any) -> No
         raise IntervError(f"Unknown family {like!r}. Use one of: {', '.join(LAYOUTS)}.")
     if unknown := parts.keys() - Layout.__annotations__:
         raise IntervError(f"A layout has no part {min(unknown)!r}. It has: {', '.join(Layout.__annotations__)}.")
-    taps = {name: Tap(path) for name, path in parts.items() if name in KINDS and isinstance(path, str)}
-    LAYOUTS[model_type] = replace(LAYOUTS[like], **{"packable": False} | parts | taps)
+    taps: dict[str, Any] = {name: Tap(path) for name, path in parts.items() if name in KINDS and isinstance(path, str)}
+    LAYOUTS[model_type] = replace(replace(LAYOUTS[like], packable=False), **parts | taps)
 
 
 def is_dual_encoder(config: Any) -> bool:

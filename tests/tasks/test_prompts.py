@@ -73,6 +73,10 @@ def set_up_by_hand(family, size, tiling, images):
 @pytest.mark.parametrize("template", [PLAIN, "chat"])
 @pytest.mark.parametrize("family", zoo.VISION)
 def test_image_ids_and_pixels_are_those_of_the_whole_prompt(family, template, tiling, size):
+    if family == "llava" and (tiling or size):
+        with pytest.raises(iv.IntervError, match="32 pixels alone"):
+            prompter(family, template=template, tiling=tiling, image_size=size)
+        return
     task = zoo.task(family, 5)
     demos, queries = [task[0], iv.Example("no picture", "red"), task[1]], [task[2], task[0], iv.Example("nor here")]
     writer = prompter(family, template=template, tiling=tiling, image_size=size)
@@ -93,7 +97,7 @@ def test_the_users_processor_and_images_are_left_alone(family):
         return processor.to_dict(), processor.image_processor.to_dict(), [example.image.size for example in task]
 
     before = state()
-    prompter(family, processor, image_size=16).prompts(task[:1], task[1:])
+    prompter(family, processor, image_size=32 if family == "llava" else 16).prompts(task[:1], task[1:])
     assert state() == before
 
 
