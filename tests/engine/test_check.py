@@ -73,3 +73,10 @@ def test_the_command(tmp_path, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["check", str(tmp_path)])
     assert "Passed" in capsys.readouterr().out
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"])
+def test_real_models_pass_on_the_fast_path(name):
+    result = iv.check(iv.load_model(name, device="cpu")[0])
+    assert result.passed and result.errors[FAST] < 1e-4, result
