@@ -63,7 +63,7 @@ class CEIL(DPP):
     ) -> None:
         self.encoder, self.truncate = encoder, truncate
         first, second = (Tuning(count, rate, batch, seed) for count in (epochs, set_epochs))
-        sizes = {"anchors": whole("anchors", anchors), "candidates": whole("candidates", candidates, least=2)}
+        sizes = epr.checked_sizes(anchors, candidates)
         shape = whole("subsets", subsets, least=2), whole("size", size)
         self.check(pool)
         judge, distinct = open_judge(model, template), epr.distinct_examples(pool)

@@ -34,6 +34,10 @@ def distinct_examples(pool: Pool) -> Pool:
     return ordered.take(ordered.distinct("input")[0])
 
 
+def checked_sizes(anchors: int, candidates: int) -> dict[str, int]:
+    return {"anchors": whole("anchors", anchors), "candidates": whole("candidates", candidates, least=2)}
+
+
 def trained(
     pool: Pool, encoder: Encoder, judge: Engine, tuning: Tuning, stages: Stages, *, anchors: int, candidates: int
 ) -> Encoder:
@@ -85,7 +89,7 @@ class EPR(TopK):
         truncate: bool = False,
     ) -> None:
         self.encoder, self.truncate, tuning = encoder, truncate, Tuning(epochs, rate, batch, seed)
-        sizes = {"anchors": whole("anchors", anchors), "candidates": whole("candidates", candidates, least=2)}
+        sizes = checked_sizes(anchors, candidates)
         self.check(pool)
         student = trained(distinct_examples(pool), encoder, open_judge(model, template), tuning, stages, **sizes)
         super().__init__(pool, stages, student, truncate=truncate)

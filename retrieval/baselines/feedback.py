@@ -26,9 +26,8 @@ def open_judge(model: Any, template: str | None) -> Engine:
         if template is None:
             return model
         model = model.anatomy.model, model.prompter.processor
-    (
-        engine := open_engine(*(model if isinstance(model, tuple) else load_model(model)), template=template)
-    ).require_head()
+    engine = open_engine(*(model if isinstance(model, tuple) else load_model(model)), template=template)
+    engine.require_head()
     return engine
 
 
